@@ -1,0 +1,41 @@
+// The published figures of each chip that can be simulated.
+
+#ifndef ASCEND_SIMULATOR_CORE_CHIP_H_
+#define ASCEND_SIMULATOR_CORE_CHIP_H_
+
+#include <cstddef>
+#include <string_view>
+
+namespace ascend_simulator {
+
+// One vector core's on-chip buffer (UB), and the blocks that it is addressed in.
+inline constexpr std::size_t kBufferBytes = 192 * 1024;
+inline constexpr std::size_t kBlockBytes = 32;
+
+struct Chip {
+  std::string_view soc;
+  int cube_cores;
+  int vector_cores;
+  int memory_gib;
+  double clock_hz;
+  double memory_bytes_per_second;
+};
+
+inline constexpr Chip kChips[] = {
+    {"Ascend910B1", 24, 48, 64, 1.85e9, 1.8e12},
+    {"Ascend910B2", 24, 48, 64, 1.80e9, 1.8e12},
+    {"Ascend910B3", 20, 40, 64, 1.80e9, 1.6e12},
+    {"Ascend910B4", 20, 40, 32, 1.50e9, 0.8e12},
+};
+
+// Null if `soc` is not in kChips.
+constexpr const Chip* FindChip(std::string_view soc) {
+  for (const Chip& chip : kChips) {
+    if (chip.soc == soc) return &chip;
+  }
+  return nullptr;
+}
+
+}  // namespace ascend_simulator
+
+#endif  // ASCEND_SIMULATOR_CORE_CHIP_H_

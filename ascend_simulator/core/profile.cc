@@ -1,0 +1,68 @@
+#include "ascend_simulator/core/profile.h"
+
+#include <atomic>
+#include <map>
+#include <mutex>
+#include <string>
+
+namespace ascend_simulator {
+namespace {
+
+struct Profile {
+  std::mutex mutex;
+  std::map<std::string, Counters, std::less<>> rows;
+};
+
+std::atomic<bool> profiling{false};
+
+// Never destroyed: streams may still be running when the process exits.
+Profile& TheProfile() {
+  static Profile* const profile = new Profile;
+  return *profile;
+}
+
+}  // namespace
+
+Counters& Counters::operator+=(const Counters& other) {
+  launches += other.launches;
+  blocks += other.blocks;
+  bytes_read += other.bytes_read;
+  bytes_written += other.bytes_written;
+  vector_calls += other.vector_calls;
+  vector_cycles += other.vector_cycles;
+  scalar_operations += other.scalar_operations;
+  modelled_seconds += other.modelled_seconds;
+  roofline_seconds += other.roofline_seconds;
+  return *this;
+}
+
+bool Profiling() { return profiling.load(std::memory_order_relaxed); }
+
+void Record(std::string_view name, const Counters& counters) {
+  Profile& profile = TheProfile();
+  std::lock_guard lock(profile.mutex);
+  if (Profiling()) profile.rows[std::string(name)] += counters;
+}
+
+// What ascend_simulator/profile.py calls. These are no part of CANN's ABI.
+extern "C" {
+
+// Returns false if a profile is already being recorded.
+[[gnu::visibility("default")]] bool ascendSimulatorStartProfile() {
+  return !profiling.exchange(true);
+}
+
+[[gnu::visibility("default")]] void ascendSimulatorStopProfile(
+    void (*visit)(const char* name, const Counters* counters)) {
+  Profile& profile = TheProfile();
+  std::unique_lock lock(profile.mutex);
+  profiling = false;
+  const auto rows = std::move(profile.rows);
+  profile.rows.clear();
+  lock.unlock();
+  for (const auto& [name, counters] : rows) visit(name.c_str(), &counters);
+}
+
+}  // extern "C"
+
+}  // namespace ascend_simulator
