@@ -1,0 +1,88 @@
+// Every CANN function that the runtime calls, as CANN_SYMBOL(result, name, parameters...).
+// The includer defines that macro, so this file has no include guard.
+
+// The runtime library: devices and streams.
+CANN_SYMBOL(aclError, aclInit, const char*)
+CANN_SYMBOL(const char*, aclGetRecentErrMsg, void)
+CANN_SYMBOL(const char*, aclrtGetSocName, void)
+CANN_SYMBOL(aclError, aclrtGetDeviceCount, uint32_t*)
+CANN_SYMBOL(aclError, aclrtGetDeviceInfo, uint32_t, aclrtDevAttr, int64_t*)
+CANN_SYMBOL(aclError, aclrtSetDevice, int32_t)
+CANN_SYMBOL(aclError, aclrtGetCurrentContext, aclrtContext*)
+CANN_SYMBOL(aclError, aclrtSetCurrentContext, aclrtContext)
+CANN_SYMBOL(aclError, aclrtCtxSetSysParamOpt, aclSysParamOpt, int64_t)
+CANN_SYMBOL(aclError, aclrtDeviceCanAccessPeer, int32_t*, int32_t, int32_t)
+CANN_SYMBOL(aclError, aclrtDeviceEnablePeerAccess, int32_t, uint32_t)
+CANN_SYMBOL(aclError, aclrtCreateStream, aclrtStream*)
+CANN_SYMBOL(aclError, aclrtSynchronizeStream, aclrtStream)
+
+// Memory.
+CANN_SYMBOL(aclError, aclrtMalloc, void**, size_t, aclrtMemMallocPolicy)
+CANN_SYMBOL(aclError, aclrtFree, void*)
+CANN_SYMBOL(aclError, aclrtMemcpy, void*, size_t, const void*, size_t, aclrtMemcpyKind)
+CANN_SYMBOL(aclError, aclrtMemcpyAsync, void*, size_t, const void*, size_t, aclrtMemcpyKind,
+            aclrtStream)
+CANN_SYMBOL(aclError, aclrtMemsetAsync, void*, size_t, int32_t, size_t, aclrtStream)
+
+// Events, which time steps for the profiler.
+CANN_SYMBOL(aclError, aclrtCreateEventExWithFlag, aclrtEvent*, uint32_t)
+CANN_SYMBOL(aclError, aclrtDestroyEvent, aclrtEvent)
+CANN_SYMBOL(aclError, aclrtRecordEvent, aclrtEvent, aclrtStream)
+CANN_SYMBOL(aclError, aclrtEventElapsedTime, float*, aclrtEvent, aclrtEvent)
+
+// Kernels.
+CANN_SYMBOL(aclError, aclrtBinaryLoadFromData, const void*, size_t, const aclrtBinaryLoadOptions*,
+            aclrtBinHandle*)
+CANN_SYMBOL(aclError, aclrtBinaryGetFunction, aclrtBinHandle, const char*, aclrtFuncHandle*)
+CANN_SYMBOL(aclError, aclrtGetHardwareSyncAddr, void**)
+CANN_SYMBOL(aclError, aclrtLaunchKernelWithHostArgs, aclrtFuncHandle, uint32_t, aclrtStream,
+            aclrtLaunchKernelCfg*, void*, size_t, aclrtPlaceHolderInfo*, size_t)
+
+// The aclnn protocol.
+CANN_SYMBOL(aclTensor*, aclCreateTensor, const int64_t*, uint64_t, aclDataType, const int64_t*,
+            int64_t, aclFormat, const int64_t*, uint64_t, void*)
+CANN_SYMBOL(aclScalar*, aclCreateScalar, void*, aclDataType)
+CANN_SYMBOL(aclIntArray*, aclCreateIntArray, const int64_t*, uint64_t)
+CANN_SYMBOL(aclBoolArray*, aclCreateBoolArray, const bool*, uint64_t)
+CANN_SYMBOL(aclnnStatus, aclDestroyTensor, const aclTensor*)
+CANN_SYMBOL(aclnnStatus, aclDestroyScalar, const aclScalar*)
+CANN_SYMBOL(aclnnStatus, aclDestroyIntArray, const aclIntArray*)
+CANN_SYMBOL(aclnnStatus, aclDestroyBoolArray, const aclBoolArray*)
+CANN_SYMBOL(aclnnStatus, aclSetAclOpExecutorRepeatable, aclOpExecutor*)
+CANN_SYMBOL(aclnnStatus, aclDestroyAclOpExecutor, aclOpExecutor*)
+CANN_SYMBOL(aclnnStatus, aclSetInputTensorAddr, aclOpExecutor*, size_t, aclTensor*, void*)
+CANN_SYMBOL(aclnnStatus, aclSetOutputTensorAddr, aclOpExecutor*, size_t, aclTensor*, void*)
+
+// aclnn operators.
+CANN_SYMBOL(aclnnStatus, aclnnMatmulGetWorkspaceSize, const aclTensor*, const aclTensor*,
+            aclTensor*, int8_t, uint64_t*, aclOpExecutor**)
+CANN_SYMBOL(aclnnStatus, aclnnMatmul, void*, uint64_t, aclOpExecutor*, aclrtStream)
+CANN_SYMBOL(aclnnStatus, aclnnBatchMatMulGetWorkspaceSize, const aclTensor*, const aclTensor*,
+            aclTensor*, int8_t, uint64_t*, aclOpExecutor**)
+CANN_SYMBOL(aclnnStatus, aclnnBatchMatMul, void*, uint64_t, aclOpExecutor*, aclrtStream)
+CANN_SYMBOL(aclnnStatus, aclnnAddmmGetWorkspaceSize, const aclTensor*, const aclTensor*,
+            const aclTensor*, const aclScalar*, const aclScalar*, aclTensor*, int8_t, uint64_t*,
+            aclOpExecutor**)
+CANN_SYMBOL(aclnnStatus, aclnnAddmm, void*, uint64_t, aclOpExecutor*, aclrtStream)
+CANN_SYMBOL(aclnnStatus, aclnnConvolutionGetWorkspaceSize, const aclTensor*, const aclTensor*,
+            const aclTensor*, const aclIntArray*, const aclIntArray*, const aclIntArray*, bool,
+            const aclIntArray*, int64_t, aclTensor*, int8_t, uint64_t*, aclOpExecutor**)
+CANN_SYMBOL(aclnnStatus, aclnnConvolution, void*, uint64_t, aclOpExecutor*, aclrtStream)
+CANN_SYMBOL(aclnnStatus, aclnnConvolutionBackwardGetWorkspaceSize, const aclTensor*,
+            const aclTensor*, const aclTensor*, const aclIntArray*, const aclIntArray*,
+            const aclIntArray*, const aclIntArray*, bool, const aclIntArray*, int,
+            const aclBoolArray*, int8_t, aclTensor*, aclTensor*, aclTensor*, uint64_t*,
+            aclOpExecutor**)
+CANN_SYMBOL(aclnnStatus, aclnnConvolutionBackward, void*, uint64_t, aclOpExecutor*, aclrtStream)
+
+// HCCL.
+CANN_SYMBOL(HcclResult, HcclGetRootInfo, HcclRootInfo*)
+CANN_SYMBOL(HcclResult, HcclCommInitRootInfo, uint32_t, const HcclRootInfo*, uint32_t, HcclComm*)
+CANN_SYMBOL(HcclResult, HcclAllReduce, void*, void*, uint64_t, HcclDataType, HcclReduceOp, HcclComm,
+            aclrtStream)
+CANN_SYMBOL(HcclResult, HcclAllGather, void*, void*, uint64_t, HcclDataType, HcclComm, aclrtStream)
+CANN_SYMBOL(HcclResult, HcclReduceScatter, void*, void*, uint64_t, HcclDataType, HcclReduceOp,
+            HcclComm, aclrtStream)
+CANN_SYMBOL(HcclResult, HcclAlltoAll, const void*, uint64_t, HcclDataType, const void*, uint64_t,
+            HcclDataType, HcclComm, aclrtStream)
+CANN_SYMBOL(HcclResult, HcclBatchSendRecv, HcclSendRecvItem*, uint32_t, HcclComm, aclrtStream)
