@@ -43,7 +43,13 @@ SIMULATOR = Extension(
     "ascend_simulator.libascend_simulator",
     sources("ascend_simulator"),
     # The chip rounds after every operation, and has neither errno nor floating-point traps.
-    extra_compile_args=["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"],
+    extra_compile_args=[
+        "-O3",
+        "-ffp-contract=off",
+        "-fno-math-errno",
+        "-fno-trapping-math",
+        "-fno-strict-aliasing",  # Device memory is bytes, read as any type.
+    ],
     extra_link_args=["-Wl,-Bsymbolic"],
 )
 EXTENSIONS = {"plugin": PLUGIN, "simulator": SIMULATOR}

@@ -1,0 +1,133 @@
+"""Runs `bishengir-compile` and reads what it says."""
+
+import functools
+import importlib.metadata
+import importlib.util
+import os
+import re
+import signal
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from stablehlo_lowering.toolchain.errors import (
+    BufferOverflow,
+    CompilerFailure,
+    CompilerMissing,
+    Rejection,
+)
+
+FLAGS = (
+    "--enable-hfusion-compile=true",
+    "--enable-hivm-compile=true",
+    "--enable-triton-kernel-compile=true",
+    "--enable-auto-multi-buffer=true",
+    "--enable-hivm-graph-sync-solver=false",
+    "--mlir-disable-threading",  # There is already one process for each core.
+)
+REINSTALL = "run `pip install --force-reinstall ascendnpu-ir==1.2.0`"
+
+_OVERFLOW = re.compile(r"ub overflow, requires (\d+) bits while (\d+) bits available")
+_DIAGNOSTIC = re.compile(r"\berror: (?!Failed to run BiShengHIR|External hivmc)(.*)")
+_LONGEST_DIAGNOSTIC = 2000
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """One way to run the compiler. `product` names the file that it leaves if it succeeds."""
+
+    executable: Path
+    flags: Sequence[str]
+    environment: Mapping[str, str]
+    product: str
+    remedy: str
+
+
+@functools.cache
+def wheel_root() -> Path:
+    spec = importlib.util.find_spec("ascendnpuir")
+    if spec is None or spec.origin is None:
+        raise CompilerMissing(f"Huawei's kernel compiler is not installed: {REINSTALL}")
+    return Path(spec.origin).parent
+
+
+def wheel_executable() -> Path:
+    return wheel_root() / "bin" / "bishengir-compile"
+
+
+@functools.cache
+def wheel_version() -> str:
+    wheel_root()
+    return importlib.metadata.version("ascendnpu-ir")
+
+
+def to_final_ir() -> Invocation:
+    """The wheel's compiler, run as far as the IR that `hivmc` would receive."""
+    environment = {
+        # With no `hivmc` in sight, the verdict is the same on every machine.
+        "PATH": os.devnull,
+        "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", ""),
+        # A tenth of a short run goes to growing the heap a page at a time.
+        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=16777216",
+    }
+    flags = ("--mlir-print-op-generic", "--disable-symbolication", "--save-temps=.")
+    return Invocation(wheel_executable(), flags, environment, "module.hivm.opt.mlir", REINSTALL)
+
+
+def run(invocation: Invocation, text: str, soc: str, timeout: float) -> bytes:
+    """Compiles `text` in a folder of its own, and returns the invocation's product."""
+    arguments = ["kernel.mlir", f"--target={soc}", *FLAGS, *invocation.flags, "-o", "kernel.o"]
+    try:
+        with tempfile.TemporaryDirectory(prefix="jax-npu-") as folder:
+            Path(folder, "kernel.mlir").write_text(text)
+            status, log = _communicate(invocation, arguments, folder, timeout)
+            # Without `hivmc` the status is 1 for good and bad kernels alike.
+            product = Path(folder, invocation.product)
+            if status >= 0 and product.exists():
+                return product.read_bytes()
+    except OSError as error:
+        raise CompilerFailure(f"bishengir-compile could not be run: {error}") from error
+    raise _diagnose(status, log)
+
+
+def _communicate(
+    invocation: Invocation, arguments: list[str], folder: str, timeout: float
+) -> tuple[int, str]:
+    try:
+        process = subprocess.Popen(
+            [invocation.executable, *arguments],
+            cwd=folder,
+            env={**invocation.environment, "TMPDIR": folder},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            process_group=0,  # So that a time-out also ends `hivmc`.
+        )
+    except (FileNotFoundError, PermissionError) as error:
+        raise CompilerMissing(
+            f"Huawei's kernel compiler {invocation.executable} cannot be started "
+            f"({error.strerror}): {invocation.remedy}"
+        ) from None
+    with process:
+        try:
+            log, _ = process.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            raise CompilerFailure(f"bishengir-compile timed out after {timeout:g} s") from None
+    return process.returncode, log.decode(errors="replace")
+
+
+def _diagnose(status: int, log: str) -> Exception:
+    # The compiler tries again without double buffering, so the smallest need is the true one.
+    if overflows := [(int(needed), int(have)) for needed, have in _OVERFLOW.findall(log)]:
+        needed, available = min(overflows)
+        return BufferOverflow(needed // 8, available // 8)
+    diagnostics = dict.fromkeys(_DIAGNOSTIC.findall(log))
+    detail = ("; ".join(diagnostics) or log.strip() or "no diagnostic")[:_LONGEST_DIAGNOSTIC]
+    if status < 0:
+        return CompilerFailure(f"bishengir-compile crashed ({signal.strsignal(-status)}): {detail}")
+    if diagnostics:
+        return Rejection(f"bishengir-compile rejected the kernel: {detail}")
+    return CompilerFailure(f"bishengir-compile failed with status {status}: {detail}")

@@ -1,0 +1,156 @@
+"""Compiles each distinct kernel once, in parallel."""
+
+import functools
+import hashlib
+import os
+import struct
+import threading
+import weakref
+from collections import OrderedDict
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from stablehlo_lowering.toolchain import bishengir, final_ir
+from stablehlo_lowering.toolchain.cache import DEFAULT_LIMIT, DiskCache
+from stablehlo_lowering.toolchain.errors import BufferOverflow, CompilerMissing, Rejection
+from stablehlo_lowering.toolchain.last_step import LastStep
+
+_REMEMBERED_KERNELS = 4096
+_VERDICT_FORMAT = 1  # Raise it when the encoding, or what `final_ir.check` refuses, changes.
+
+# What depends only on the kernel's text, and is therefore worth keeping. A crash or a time-out may
+# be the machine's doing.
+Verdict = bytes | BufferOverflow | Rejection
+
+
+class KernelCompiler:
+    """Turns kernel text into binaries for the chip `soc`. Safe across threads and `fork`.
+
+    With `cache_dir` None, nothing is kept on disk. `timeout` is in seconds for each process.
+    """
+
+    def __init__(
+        self,
+        soc: str,
+        last_step: LastStep,
+        cache_dir: Path | None,
+        *,
+        cache_limit: int = DEFAULT_LIMIT,
+        timeout: float = 120.0,
+    ) -> None:
+        self.soc = soc
+        self.cache = None if cache_dir is None else DiskCache(Path(cache_dir), cache_limit)
+        self.processes_started = 0
+        self._last_step = last_step
+        self._timeout = timeout
+        self._start_afresh()
+        _compilers.add(self)
+
+    def submit(self, text: str) -> Future[bytes]:
+        """The kernel's binary, or else `BufferOverflow`, `CompilerFailure` or `CompilerMissing`."""
+        future: Future[bytes] = Future()
+        future.set_running_or_notify_cancel()  # Callers share it, so none may cancel it.
+        try:
+            key = hashlib.sha256(self._identity + text.encode()).digest()
+        except CompilerMissing as error:
+            future.set_exception(error)
+            return future
+
+        with self._lock:
+            if key in self._futures:
+                self._futures.move_to_end(key)
+                return self._futures[key]
+            self._futures[key] = future
+            if len(self._futures) > _REMEMBERED_KERNELS:
+                self._futures.popitem(last=False)
+
+        try:
+            if self.cache and (entry := self.cache.get(key)):
+                _resolve(future, _decode(entry))
+            else:
+                self._pool.submit(self._work, key, text, future)
+        except RuntimeError:  # The pool takes no work once the main thread has ended.
+            self._work(key, text, future)
+        except BaseException as interruption:
+            self._abandon(key, future, interruption)
+            raise
+        return future
+
+    @functools.cached_property
+    def _identity(self) -> bytes:
+        """All that a verdict depends on besides the text."""
+        flags = (*bishengir.FLAGS, *bishengir.to_final_ir().flags)
+        versions = (_VERDICT_FORMAT, bishengir.wheel_version(), self._last_step.version)
+        return repr((self.soc, flags, versions)).encode()
+
+    def _start_afresh(self) -> None:
+        self._lock = threading.Lock()
+        self._futures: OrderedDict[bytes, Future[bytes]] = OrderedDict()
+        self._pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "bishengir")
+
+    def _work(self, key: bytes, text: str, future: Future[bytes]) -> None:
+        try:
+            verdict = self._compile(text)
+        except Exception as error:
+            self._abandon(key, future, error)
+            return
+        if self.cache:
+            self.cache.put(key, _encode(verdict))
+        _resolve(future, verdict)
+
+    def _abandon(self, key: bytes, future: Future[bytes], error: BaseException) -> None:
+        """Fails those who wait now, and lets the next caller try again."""
+        with self._lock:
+            self._futures.pop(key, None)
+        if not future.done():
+            future.set_exception(error)
+
+    def _compile(self, text: str) -> Verdict:
+        def run(invocation: bishengir.Invocation) -> bytes:
+            with self._lock:
+                self.processes_started += 1
+            return bishengir.run(invocation, text, self.soc, self._timeout)
+
+        try:
+            lowered = run(bishengir.to_final_ir()).decode()
+            final_ir.check(lowered)
+            return self._last_step.finish(lowered, run)
+        except (BufferOverflow, Rejection) as verdict:
+            return verdict
+
+
+def _resolve(future: Future[bytes], verdict: Verdict) -> None:
+    if isinstance(verdict, bytes):
+        future.set_result(verdict)
+    else:
+        future.set_exception(verdict)
+
+
+def _encode(verdict: Verdict) -> bytes:
+    match verdict:
+        case BufferOverflow():
+            return b"O" + struct.pack("<qq", verdict.needed, verdict.available)
+        case Rejection():
+            return b"R" + str(verdict).encode()
+        case bytes():
+            return b"B" + verdict
+
+
+def _decode(entry: bytes) -> Verdict:
+    match entry[:1], entry[1:]:
+        case b"O", sizes:
+            return BufferOverflow(*struct.unpack("<qq", sizes))
+        case b"R", message:
+            return Rejection(message.decode())
+        case _:
+            return entry[1:]
+
+
+def _after_fork() -> None:
+    # A child has none of the threads that held the locks and owed the results.
+    for compiler in _compilers:
+        compiler._start_afresh()
+
+
+_compilers: weakref.WeakSet[KernelCompiler] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_after_fork)
