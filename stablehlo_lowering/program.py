@@ -177,7 +177,16 @@ class Branch:
 
 
 Step = (
-    Launch | Matmul | Convolution | Copy | Fill | Collective | HostCallback | Repeat | While | Branch
+    Launch
+    | Matmul
+    | Convolution
+    | Copy
+    | Fill
+    | Collective
+    | HostCallback
+    | Repeat
+    | While
+    | Branch
 )
 
 

@@ -1,0 +1,59 @@
+"""Element types, which are NumPy's, with the narrow ones from ml_dtypes."""
+
+import ml_dtypes
+import numpy as np
+
+DType = np.dtype
+
+BOOL = np.dtype(np.bool_)
+I8, I16, I32, I64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
+U8, U16, U32, U64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
+F16, F32, F64 = (np.dtype(f"float{bits}") for bits in (16, 32, 64))
+BF16 = np.dtype(ml_dtypes.bfloat16)
+C64, C128 = np.dtype(np.complex64), np.dtype(np.complex128)
+
+
+def is_float(dtype: DType) -> bool:
+    return "float" in dtype.name
+
+
+def is_complex(dtype: DType) -> bool:
+    return dtype.kind == "c"
+
+
+def is_signed(dtype: DType) -> bool:
+    return dtype.name.startswith("int")
+
+
+def is_unsigned(dtype: DType) -> bool:
+    return dtype.name.startswith("uint")
+
+
+def is_integer(dtype: DType) -> bool:
+    return is_signed(dtype) or is_unsigned(dtype)
+
+
+def bits(dtype: DType) -> int:
+    """The width of a value. Types narrower than a byte are stored one to a byte."""
+    if is_integer(dtype):
+        return int(ml_dtypes.iinfo(dtype).bits)
+    if is_float(dtype):
+        return int(ml_dtypes.finfo(dtype).bits)
+    return 1 if dtype == BOOL else 8 * dtype.itemsize
+
+
+def lowest(dtype: DType) -> float:
+    """The identity of `maximum`."""
+    if is_integer(dtype):
+        return int(ml_dtypes.iinfo(dtype).min)
+    return False if dtype == BOOL else -highest(dtype)
+
+
+def highest(dtype: DType) -> float:
+    """The identity of `minimum`."""
+    if is_integer(dtype):
+        return int(ml_dtypes.iinfo(dtype).max)
+    if dtype == BOOL:
+        return True
+    has_infinity = np.isinf(np.array(np.inf).astype(dtype))
+    return np.inf if has_infinity else float(ml_dtypes.finfo(dtype).max)

@@ -1,0 +1,9 @@
+"""The errors that users see when a program cannot be compiled."""
+
+
+class UnsupportedError(Exception):
+    """The program holds an operation, or a form of one, that cannot run on the chip."""
+
+
+class LimitError(Exception):
+    """The program is past a stated limit."""

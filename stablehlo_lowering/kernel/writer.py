@@ -1,0 +1,58 @@
+"""Writes nested MLIR text, sharing repeated pure operations and hoisting invariant scalars."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+
+@dataclass
+class _Block:
+    lines: list[str] = field(default_factory=list)
+    names: dict[str, str] = field(default_factory=dict)
+
+
+class Writer:
+    """A stack of open blocks. A value's depth is that of the block that defines it."""
+
+    def __init__(self) -> None:
+        self._blocks = [_Block()]
+        self._counter = itertools.count()
+        self.declarations: list[str] = []
+
+    @property
+    def depth(self) -> int:
+        return len(self._blocks) - 1
+
+    @property
+    def lines(self) -> list[str]:
+        return self._blocks[0].lines
+
+    def fresh(self) -> str:
+        return f"%v{next(self._counter)}"
+
+    def statement(self, text: str) -> None:
+        self._blocks[-1].lines.append(text)
+
+    def define(self, text: str) -> str:
+        """Names the result of an operation that must run here, each time."""
+        name = self.fresh()
+        self.statement(f"{name} = {text}")
+        return name
+
+    def share(self, text: str, depth: int) -> str:
+        """Names the result of a pure operation, which is written once, in the block at `depth`."""
+        block = self._blocks[depth]
+        if (name := block.names.get(text)) is None:
+            name = block.names[text] = self.fresh()
+            block.lines.append(f"{name} = {text}")
+        return name
+
+    @contextlib.contextmanager
+    def block(self, header: str, footer: str = "}") -> Iterator[None]:
+        self._blocks.append(_Block())
+        yield
+        body = self._blocks.pop().lines
+        self._blocks[-1].lines += [header, *(f"  {line}" for line in body), footer]

@@ -1,0 +1,44 @@
+"""Where an operation came from in the user's program. Read only when it is needed."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from jaxlib.mlir import ir
+
+_FRAME = re.compile(r'"([^"]*)":(\d+):\d+')
+_LIBRARY = re.compile(r"[/\\](site|dist)-packages[/\\]")
+
+
+@dataclass(frozen=True, slots=True)
+class Location:
+    """An MLIR location, and that of the call through which its function was inlined."""
+
+    mlir: ir.Location | None = None
+    caller: Location | None = None
+
+    def called_from(self, caller: Location) -> Location:
+        """This location in a function that is being inlined. Other copies keep their own."""
+        if not isinstance(caller, CallSite):
+            return self
+        return Location(self.mlir, self.caller.called_from(caller) if self.caller else caller)
+
+    def _chain(self) -> list[Location]:
+        return [self, *(self.caller._chain() if self.caller else ())]
+
+    def scope(self) -> str:
+        """JAX's name for the operation, under the user's `named_scope`s."""
+        names = (x.mlir.name_str for x in self._chain()[::-1] if isinstance(x.mlir, ir.NameLoc))
+        return "/".join(names)
+
+    def describe(self) -> str:
+        """The innermost source line outside installed libraries, and the operation's scope."""
+        frames = [frame for x in self._chain() for frame in _FRAME.findall(str(x.mlir))]
+        own = [frame for frame in frames if not _LIBRARY.search(frame[0])]
+        line = ":".join((own or frames)[0]) if frames else "an unknown source line"
+        return f"{line} ({self.scope()})" if self.scope() else line
+
+
+class CallSite(Location):
+    """The location of a call, which the inlined operations are placed under."""
