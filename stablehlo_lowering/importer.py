@@ -43,7 +43,9 @@ _STRUCTURES = {
     "#stablehlo.channel_handle<": stablehlo.ChannelHandle,
 }
 _NOT_FIELDS = set(dir(ir.Attribute)) | {"get", "isinstance", "get_static_typeid", "static_typeid"}
-_TRANSPARENT = ("sdy.sharding_constraint", "sdy.reshard", "mhlo.copy")
+_TRANSPARENT = ("sdy.sharding_constraint", "sdy.reshard", "sdy.propagation_barrier", "mhlo.copy")
+# A manual computation is left only on one device, where each shard is the whole array.
+_WRAPPERS = ("sdy.manual_computation", "mhlo.fusion")
 
 
 class Attributes(dict[str, Any]):
@@ -209,6 +211,8 @@ class _Importer:
             return [ops.full(self._type(op.result.type).shape, ops.constant(array), array.dtype)]
         if name in _TRANSPARENT:
             return operands
+        if name in _WRAPPERS:
+            return self._body(op.regions[0].blocks[0])(*operands)
         named = (op.attributes[i] for i in range(len(op.attributes)))
         attrs = {entry.name: self._attribute(entry.attr) for entry in named}
         match name:
