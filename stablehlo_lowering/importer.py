@@ -55,9 +55,11 @@ class Attributes(dict[str, Any]):
         return hash(tuple(self.items()))
 
 
-def import_module(module: ir.Module, keep_composite: Callable[[str], bool]) -> Graph:
-    """The module's `main`. A composite is decomposed unless its name is one to keep."""
-    return _Importer(module, keep_composite).function("main")
+def import_module(
+    module: ir.Module, keep_composite: Callable[[str], bool], rules: Rules | None = None
+) -> Graph:
+    """The module's `main`, under `rules`. A composite is decomposed unless it is one to keep."""
+    return _Importer(module, keep_composite, rules or Rules()).function("main")
 
 
 def element_type(type_: ir.Type) -> dtypes.DType:
@@ -146,7 +148,10 @@ def python_value(attribute: ir.Attribute) -> Any:
 
 
 class _Importer:
-    def __init__(self, module: ir.Module, keep_composite: Callable[[str], bool]) -> None:
+    def __init__(
+        self, module: ir.Module, keep_composite: Callable[[str], bool], rules: Rules
+    ) -> None:
+        self._rules = rules
         self._symbols = ir.SymbolTable(module.operation)
         self._keep_composite = keep_composite
         self._functions: dict[str, Graph] = {}
@@ -157,7 +162,7 @@ class _Importer:
     def function(self, name: str) -> Graph:
         if name not in self._functions:
             block = self._symbols[name].regions[0].blocks[0]
-            self._functions[name] = trace(self._body(block), self._parameters(block), Rules())
+            self._functions[name] = trace(self._body(block), self._parameters(block), self._rules)
         return self._functions[name]
 
     def _type(self, type_: ir.Type) -> Type:

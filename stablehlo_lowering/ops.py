@@ -213,6 +213,15 @@ def reduce(x: Value, kind: str, axes: Iterable[int]) -> Value:
     return emit("reduction", (x,), Type(shape, x.dtype), kind=kind, axes=axes)
 
 
+def reduction_kind(reducer: Graph) -> str | None:
+    """Which of `REDUCTIONS` a region applies to its two parameters, if that is all it does."""
+    if len(reducer.ops) != 1 or len(reducer.parameters) != 2:
+        return None
+    (op,) = reducer.ops
+    is_whole = set(op.operands) == set(reducer.parameters) and op.results == reducer.results
+    return op.name if is_whole and op.name in REDUCTIONS else None
+
+
 def identity(kind: str, dtype: DType) -> float:
     """The value that one of `REDUCTIONS` ignores."""
     if kind in ("maximum", "minimum"):

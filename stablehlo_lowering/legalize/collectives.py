@@ -1,0 +1,212 @@
+"""Collectives, as HCCL calls on dense buffers, and the marks that sharding leaves on one device.
+
+HCCL splits and joins buffers along their first axis, and reduces few types. Groups list partition
+ids, as `partition` leaves them; in a program for one device no group has a second member.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from stablehlo_lowering import dtypes, ops
+from stablehlo_lowering.graph import Graph, Op, Type, Value, full
+from stablehlo_lowering.legalize.rules import custom_call, rule
+from stablehlo_lowering.program import Address, Collective
+
+Groups = tuple[tuple[int, ...], ...]
+
+# Arrays that are all-reduced together share one call, up to this size.
+_BUCKET_BYTES = 32 << 20
+_REDUCTIONS = {"add": "sum", "multiply": "product", "maximum": "max", "minimum": "min"}
+_BOOL_REDUCTIONS = {"or": "max", "add": "max", "maximum": "max"}
+_BOOL_REDUCTIONS |= {"and": "min", "multiply": "min", "minimum": "min"}
+
+
+def _call(
+    kind: Any,
+    x: Value,
+    shape: Sequence[int],
+    groups: Groups,
+    reduction: Any = None,
+    initial: Value | None = None,
+) -> Value:
+    """One HCCL call. Data that is only moved goes as bytes, so every type can."""
+    result = Type(tuple(shape), x.dtype)
+    count = x.size // len(groups[0]) if kind in ("reduce_scatter", "all_to_all") else x.size
+    count, dtype = (count, x.dtype.name) if reduction else (count * x.dtype.itemsize, "int8")
+
+    def make(label: str, operands: Sequence[Address], results: Sequence[Address]) -> Collective:
+        return Collective(label, kind, operands[0], results[0], count, dtype, reduction, groups)
+
+    operands, in_place = ([x], {}) if initial is None else ([x, initial], {0: 1})
+    return ops.call_step(make, operands, [result], in_place=in_place, effect=True)[0]
+
+
+def _among_peers(name: str) -> Callable[[Callable[[Op, Value, Groups], Value]], None]:
+    """Registers a function of one operand as the rule for a collective that may have several."""
+
+    def register(function: Callable[[Op, Value, Groups], Value]) -> None:
+        @rule(name)
+        def each(op: Op) -> list[Value]:
+            groups = op["replica_groups"]
+            return [
+                function(op, x, groups) if x.size and not _is_alone(groups) else _kept(x, result)
+                for x, result in zip(op.operands, op.results, strict=True)
+            ]
+
+    return register
+
+
+def _is_alone(groups: Groups) -> bool:
+    return all(len(group) <= 1 for group in groups)
+
+
+def _kept(x: Value, result: Value) -> Value:
+    return ops.convert(ops.reshape(x, result.shape), result.dtype)
+
+
+def _split(x: Value, axis: int, parts: int) -> Value:
+    """Cuts an axis into parts, which are stacked along a new first axis."""
+    before, length, after = x.shape[:axis], x.shape[axis] // parts, x.shape[axis + 1 :]
+    if math.prod(before) == 1:
+        return ops.reshape(x, (parts, *before, length, *after))
+    cut = ops.reshape(x, (*before, parts, length, *after))
+    return ops.transpose(cut, (axis, *range(axis), *range(axis + 1, cut.rank)))
+
+
+def _join(stack: Value, axis: int) -> Value:
+    """The inverse of `_split`."""
+    parts, *shape = stack.shape
+    shape[axis] *= parts
+    if math.prod(shape[:axis]) > 1:
+        stack = ops.transpose(stack, (*range(1, axis + 1), 0, *range(axis + 1, stack.rank)))
+    return ops.reshape(stack, shape)
+
+
+def _gathered(x: Value, groups: Groups) -> Value:
+    return _call("all_gather", x, (len(groups[0]), *x.shape), groups)
+
+
+def _exchanged(stack: Value, groups: Groups) -> Value:
+    return _call("all_to_all", stack, stack.shape, groups)
+
+
+def _part(stack: Value, index: int) -> Value:
+    return ops.reshape(ops.slice_axis(stack, 0, index, index + 1), stack.shape[1:])
+
+
+@_among_peers("stablehlo.all_gather")
+def _all_gather(op: Op, x: Value, groups: Groups) -> Value:
+    return _join(_gathered(x, groups), op["all_gather_dim"])
+
+
+@_among_peers("stablehlo.all_to_all")
+def _all_to_all(op: Op, x: Value, groups: Groups) -> Value:
+    stack = _split(x, op["split_dimension"], len(groups[0]))
+    return _join(_exchanged(stack, groups), op["concat_dimension"])
+
+
+@_among_peers("stablehlo.collective_broadcast")
+def _collective_broadcast(op: Op, x: Value, groups: Groups) -> Value:
+    return _part(_gathered(x, groups), 0)
+
+
+@rule("stablehlo.collective_permute")
+def _collective_permute(op: Op) -> Value:
+    (x,), pairs = op.operands, op["source_target_pairs"]
+    zeros = full(x.shape, 0, x.dtype)
+    if not pairs:
+        return zeros
+    if len(pairs) < op.attrs.get("partitions", 1):
+        return _call("permute", x, x.shape, pairs, initial=zeros)
+    is_identity = all(source == target for source, target in pairs)
+    return x if is_identity else _call("permute", x, x.shape, pairs)
+
+
+@_among_peers("stablehlo.reduce_scatter")
+def _reduce_scatter(op: Op, x: Value, groups: Groups) -> Value:
+    stack = _split(ops.convert(x, op.result.dtype), op["scatter_dimension"], len(groups[0]))
+    return _reduced("reduce_scatter", stack, op.regions[0], groups)
+
+
+@rule("stablehlo.all_reduce")
+def _all_reduce(op: Op) -> list[Value]:
+    """XLA's combiner has already gathered independent all-reduces into one with many operands."""
+    xs = [_kept(x, result) for x, result in zip(op.operands, op.results, strict=True)]
+    groups, totals = op["replica_groups"], {}
+    for bucket in _buckets([] if _is_alone(groups) else [x for x in dict.fromkeys(xs) if x.size]):
+        flat = ops.concatenate([ops.reshape(x, (x.size,)) for x in bucket], 0)
+        total, start = _reduced("all_reduce", flat, op.regions[0], groups), 0
+        for x in bucket:
+            totals[x] = ops.reshape(ops.slice_axis(total, 0, start, start + x.size), x.shape)
+            start += x.size
+    return [totals.get(x, x) for x in xs]
+
+
+def _buckets(xs: Sequence[Value]) -> Iterator[list[Value]]:
+    """By size, so that the small arrays end up together and a huge one is not copied."""
+    bucket: list[Value] = []
+    used = 0
+    for x in sorted(xs, key=lambda x: x.bytes):
+        if bucket and used + x.bytes > _BUCKET_BYTES:
+            yield bucket
+            bucket, used = [], 0
+        bucket.append(x)
+        used += x.bytes
+    if bucket:
+        yield bucket
+
+
+def _reduced(kind: str, x: Value, reducer: Graph, groups: Groups) -> Value:
+    """An all-reduce, or a reduce-scatter of the first axis."""
+    dtype, shape = x.dtype, x.shape if kind == "all_reduce" else x.shape[1:]
+    table = _BOOL_REDUCTIONS if dtype == dtypes.BOOL else _REDUCTIONS
+    reduction = table.get(ops.reduction_kind(reducer) or "")
+    if reduction is None or dtype == dtypes.F64:
+        stack = _gathered(x, groups) if kind == "all_reduce" else _exchanged(x, groups)
+        return _folded(stack, reducer)
+
+    call = functools.partial(_call, kind, shape=shape, groups=groups, reduction=reduction)
+    if dtype in (dtypes.U32, dtypes.U64):
+        # Flipping the top bit makes the signed order that of the unsigned values.
+        flip = 1 << dtypes.bits(dtype) - 1 if reduction in ("max", "min") else 0
+        signed = dtypes.I32 if dtype == dtypes.U32 else dtypes.I64
+        return ops.bitcast(call(ops.bitcast(x ^ flip, signed)), dtype) ^ flip
+    if dtype.itemsize >= 4 or (dtype in (dtypes.F16, dtypes.BF16) and reduction != "product"):
+        return call(x)
+    wide = dtypes.F32 if dtypes.is_float(dtype) else dtypes.I32
+    return ops.convert(call(ops.convert(x, wide)), dtype)
+
+
+def _folded(stack: Value, reducer: Graph) -> Value:
+    """Reduces the first axis. There is no initial value, so the first element replaces the total."""
+
+    def step(total: Value, started: Value, x: Value, true: Value) -> list[Value]:
+        return [ops.select(started, reducer(total, x)[0], x), true]
+
+    body = ops.scalar_function(step, [stack.dtype, dtypes.BOOL] * 2)
+    inits = [full((), 0, stack.dtype), full((), False, dtypes.BOOL)]
+    return ops.fold([stack, full(stack.shape, True, dtypes.BOOL)], inits, [0], body)[0]
+
+
+@rule("stablehlo.partition_id")
+def _partition_id(op: Op) -> Value:
+    return ops.partition_id()
+
+
+@rule("stablehlo.replica_id")
+def _replica_id(op: Op) -> Value:
+    return full((), 0, dtypes.U32)
+
+
+@rule("sdy.sharding_group")
+def _sharding_group(op: Op) -> Sequence[Value]:
+    return ()
+
+
+@custom_call("Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape", "LayoutConstraint")
+def _annotation(op: Op) -> Sequence[Value]:
+    return op.operands
