@@ -254,6 +254,7 @@ class _Importer:
             # A select's predicate and a clamp's bounds may have rank 0.
             operands = [ops.full(types[0].shape, x, x.dtype) for x in operands]
         regions = [self._region(region) for region in op.regions]
+        regions += map(self.function, attrs.get("called_computations", ()))
         effect = bool(attrs.pop("has_side_effect", False))
         results = emit_many(name, operands, types, regions=regions, effect=effect, **attrs)
         return [list(results)] if is_tuple else results
