@@ -77,10 +77,12 @@ def constant(writer: Writer, value: float, element: Element) -> Tile:
         with np.errstate(over="ignore"):
             literal = hex(np.array(value, _FLOATS[element]).view(f"u{element_bytes(element)}"))
     elif element == "i1":
-        literal = str(int(bool(value)))
+        value = int(bool(value))
+        literal = str(value)
     else:
         half = 1 << (_BITS[element] - 1)
-        literal = str((int(value) + half) % (2 * half) - half)
+        value = (int(value) + half) % (2 * half) - half
+        literal = str(value)
     name = writer.share(f"arith.constant {literal} : {element}", 0)
     return Tile(writer, name, element, (), 0, value)
 
@@ -125,6 +127,10 @@ class Tile:
     @property
     def is_float(self) -> bool:
         return self.element in _FLOATS
+
+    @property
+    def bits(self) -> int:
+        return _BITS[self.element]
 
     def like(self, value: Operand) -> Tile:
         """A Python number as a scalar of this element type; a tile as it is."""
@@ -252,6 +258,9 @@ class Tile:
         """Arithmetic, with the same terms as `<<`."""
         return self.binary("shift_right", other)
 
+    def shift_right_logical(self, count: int) -> Tile:
+        return (self >> count) & (1 << self.bits - count) - 1 if count else self
+
     __radd__, __rmul__, __rand__, __ror__, __rxor__ = __add__, __mul__, __and__, __or__, __xor__
 
     def __lt__(self, other: Operand) -> Tile:
@@ -307,8 +316,14 @@ class Tile:
         return self._derive(f"math.{name} {self.name} : {self.type}", "f32", self.shape)
 
     def _vector(self, operation: Callable[[Tile], Tile]) -> Tile:
+        return Tile.on_vector_unit(operation, self)
+
+    @staticmethod
+    def on_vector_unit(operation: Callable[..., Tile], *operands: Tile) -> Tile:
         """Applies an operation that the scalar unit lacks."""
-        return operation(self) if self.shape else operation(self.splat((BLOCK_BYTES,)))[0]
+        if any(x.shape for x in operands):
+            return operation(*operands)
+        return operation(*(x.splat((BLOCK_BYTES,)) for x in operands))[0]
 
     def to(self, element: Element) -> Tile:
         """Converts as C does, within range. Narrowing floats rounds to nearest even."""
@@ -519,8 +534,10 @@ def tabulate(
     return fill(empty(writer, shape, element), ())
 
 
-def lanewise(function: Callable[..., Tile], first: Tile, *rest: Tile) -> Tile:
-    """Applies a function of scalars to each lane in turn. Slow. The result has `first`'s type."""
+def lanewise(
+    function: Callable[..., Tile], first: Tile, *rest: Tile, element: Element | None = None
+) -> Tile:
+    """Applies a function of scalars to each lane in turn. Slow. `element` defaults to `first`'s."""
     tiles = (first, *rest)
     shape = max(x.shape for x in tiles)
     if not shape:
@@ -528,6 +545,6 @@ def lanewise(function: Callable[..., Tile], first: Tile, *rest: Tile) -> Tile:
     return tabulate(
         first.writer,
         shape,
-        first.element,
+        element or first.element,
         lambda *at: function(*(x[at] if x.shape else x for x in tiles)),
     )
