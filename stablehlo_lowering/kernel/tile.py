@@ -452,14 +452,15 @@ class Tile:
         shape = self.shape[len(position) :]
         if self.element == "i1":
             return self.to("f32")[index].ne(0)  # Masks are packed, so lanes have no address.
-        if shape:
-            result = shaped("tensor", shape, self.element)
-            text = (
-                f"tensor.extract_slice {self.name}{self._slab(position)} : {self.type} to {result}"
+        if shape:  # The vendor compiler cannot compute on a slice that drops an axis by itself.
+            kept = (1,) * len(position) + shape
+            where = (
+                f"{self._slab(position)} : {self.type} to {shaped('tensor', kept, self.element)}"
             )
-        else:
-            text = f"tensor.extract {self.name}{self._lane(position)} : {self.type}"
-        return Tile(self.writer, self.writer.define(text), self.element, shape, self.writer.depth)
+            text = f"tensor.extract_slice {self.name}{where}"
+            return self._derive(text, self.element, kept).reshape(shape)
+        text = f"tensor.extract {self.name}{self._lane(position)} : {self.type}"
+        return Tile(self.writer, self.writer.define(text), self.element, (), self.writer.depth)
 
     def updated(self, index: Index | tuple[Index, ...], value: Tile) -> Tile:
         """This tile with `self[index]` replaced."""
@@ -467,6 +468,7 @@ class Tile:
         if self.element == "i1":
             raise TypeError("the lanes of a mask cannot be replaced")
         if value.shape:
+            value = value.reshape((1,) * len(position) + value.shape)
             where = f"{self.name}{self._slab(position)} : {value.type} into {self.type}"
             text = f"tensor.insert_slice {value.name} into {where}"
         else:
