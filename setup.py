@@ -47,6 +47,7 @@ SIMULATOR = Extension(
         "-O3",
         "-ffp-contract=off",
         "-fno-math-errno",
+        "-Wno-psabi",  # Vectors never cross from one file to another.
         "-fno-trapping-math",
         "-fno-strict-aliasing",  # Device memory is bytes, read as any type.
     ],

@@ -45,6 +45,8 @@ struct Launch {
   bool checking = false;
   // The chip whose time is modelled. Must be set while a profile is recorded.
   const Chip* chip = nullptr;
+  // A block whose loops go round more often than this faults, as a card's watchdog would make it.
+  std::uint64_t iteration_limit = std::uint64_t{1} << 36;
 };
 
 class Kernel {

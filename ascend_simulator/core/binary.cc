@@ -1,0 +1,245 @@
+#include "ascend_simulator/core/binary.h"
+
+#include <algorithm>
+#include <iterator>
+#include <limits>
+#include <map>
+#include <string_view>
+
+#include "ascend_simulator/core/kernel.h"
+
+namespace ascend_simulator {
+namespace {
+
+constexpr std::string_view kMagic = "ASIM";
+constexpr std::uint32_t kFormatVersion = 1;
+constexpr std::uint32_t kVariable = std::uint32_t{1} << 31;
+
+// Each in the order of its enumeration.
+constexpr std::string_view kSpaceNames[] = {"ub", "gm", "register"};
+constexpr std::string_view kTypeNames[] = {"i1",  "i8",  "u8",   "i16", "i32",
+                                           "i64", "f16", "bf16", "f32"};
+// clang-format off
+constexpr std::string_view kOpcodeNames[] = {
+    "move", "select", "add", "subtract", "multiply", "multiply_add", "multiply_high",
+    "multiply_high_unsigned",
+    "divide", "remainder", "floor_divide", "divide_unsigned", "remainder_unsigned",
+    "and", "or", "xor", "shift_left", "shift_right", "shift_right_unsigned",
+    "min", "max", "min_unsigned", "max_unsigned",
+    "equal", "not_equal", "less", "less_equal", "less_unsigned", "less_equal_unsigned",
+    "float_add", "float_subtract", "float_multiply", "float_divide", "float_min", "float_max",
+    "float_sqrt", "float_compare", "from_signed", "from_unsigned", "to_signed", "to_unsigned",
+    "from_f16", "to_f16", "from_bf16", "to_bf16",
+    "load_ub", "store_ub", "load_gm", "store_gm",
+    "jump_unless", "loop", "call", "return",
+    "set_flag", "wait_flag", "barrier",
+};
+// clang-format on
+static_assert(std::size(kOpcodeNames) == static_cast<int>(Opcode::kBarrier) + 1);
+
+[[noreturn]] void Refuse(const std::string& problem) {
+  throw InvalidBinary("not a valid simulator kernel: " + problem);
+}
+
+void Require(bool condition, const char* problem) {
+  if (!condition) Refuse(problem);
+}
+
+class Parser {
+ public:
+  explicit Parser(std::string_view bytes) : rest_(bytes) {}
+
+  Binary Parse() {
+    Require(Bytes(kMagic.size()) == kMagic, "it was not written by the simulator's assembler");
+    Require(Word() == kFormatVersion, "it is in another version's format");
+    names_ = Table([&] { return Bytes(Word()); });
+    binary_.constants = Table([&] { return Number<std::int64_t>(); });
+    binary_.register_count = binary_.constants.size() + Word();
+    Require(binary_.register_count <= std::numeric_limits<Register>::max(), "too many registers");
+    binary_.name = Name();
+    binary_.argument_bytes = Word();
+    binary_.block_index = Variable();
+    binary_.block_count = Variable();
+    binary_.arguments = Table([&] { return ReadArgument(); });
+    binary_.calls = Table([&] { return ReadCall(); });
+    binary_.code = Table([&] { return ReadInstruction(); });
+    binary_.slot_count = slots_.size();
+    Require(rest_.empty(), "bytes follow its end");
+    CheckTargets();
+    return std::move(binary_);
+  }
+
+ private:
+  std::string_view Bytes(std::size_t count) {
+    Require(count <= rest_.size(), "it ends too early");
+    const std::string_view bytes = rest_.substr(0, count);
+    rest_.remove_prefix(count);
+    return bytes;
+  }
+
+  template <typename T>
+  T Number() {
+    return Read<T>(reinterpret_cast<const std::byte*>(Bytes(sizeof(T)).data()));
+  }
+
+  std::uint32_t Word() { return Number<std::uint32_t>(); }
+
+  template <typename ReadRow>
+  auto Table(ReadRow read_row) -> std::vector<decltype(read_row())> {
+    std::vector<decltype(read_row())> rows;
+    for (std::uint32_t count = Word(); count > 0; --count) rows.push_back(read_row());
+    return rows;
+  }
+
+  std::string_view Name() {
+    const std::uint32_t index = Word();
+    Require(index < names_.size(), "a name is out of range");
+    return names_[index];
+  }
+
+  template <typename Enum, std::size_t kCount>
+  Enum OneOf(const std::string_view (&names)[kCount]) {
+    const std::string_view name = Name();
+    const std::size_t index = std::find(names, names + kCount, name) - names;
+    if (index == kCount) Refuse("'" + std::string(name) + "' is unknown");
+    return static_cast<Enum>(index);
+  }
+
+  bool IsConstant(Register r) const { return r < binary_.constants.size(); }
+
+  Register AnyRegister() {
+    const std::size_t word = Word(), constants = binary_.constants.size();
+    const std::size_t index = word < kVariable ? word : word - kVariable + constants;
+    Require(index < (word < kVariable ? constants : binary_.register_count), "no such register");
+    return index;
+  }
+
+  Register Variable() {
+    const Register r = AnyRegister();
+    Require(!IsConstant(r), "it writes to a constant");
+    return r;
+  }
+
+  std::uint8_t SpareBits() {
+    const std::uint32_t bits = Word();
+    Require(bits == 1 || bits == 8 || bits == 16 || bits == 32 || bits == 64, "no such width");
+    return 64 - bits;
+  }
+
+  std::uint32_t Slot(Register base) { return slots_.emplace(base, slots_.size()).first->second; }
+
+  Argument ReadArgument() {
+    const Argument argument{Word(), SpareBits(), Variable()};
+    const std::size_t end = argument.offset + CeilDivide(64 - argument.spare_bits, 8);
+    Require(end <= binary_.argument_bytes, "an argument is out of range");
+    return argument;
+  }
+
+  Operand ReadOperand() {
+    Operand operand{};
+    operand.type = OneOf<Type>(kTypeNames);
+    operand.space = OneOf<Space>(kSpaceNames);
+    operand.base = AnyRegister();
+    operand.offset = AnyRegister();
+    bool is_static = true;
+    for (auto* registers : {&operand.sizes, &operand.strides}) {
+      for (Register& r : *registers) is_static &= IsConstant(r = AnyRegister());
+    }
+    if (operand.space == Space::kRegister) {
+      operand.layout = Layout(operand.type, {1, 1, 1}, {});
+    } else if (is_static) {
+      operand.layout = LayoutOf(operand, binary_.constants.data());
+    }
+    if (operand.space == Space::kDevice) operand.slot = Slot(operand.base);
+    return operand;
+  }
+
+  Call ReadCall() {
+    const std::string_view name = Name();
+    Call call{};
+    call.symbol = Name();
+    call.operands = Table([&] { return ReadOperand(); });
+    const int result_count = call.operands.size();
+    for (Operand& source : Table([&] { return ReadOperand(); })) call.operands.push_back(source);
+    call.scratch = Table([&] { return ReadOperand(); });
+
+    std::vector<Type> types;
+    std::vector<const Layout*> layouts;
+    for (const Operand& operand : call.operands) {
+      types.push_back(operand.type);
+      if (operand.layout && operand.layout->count > 0) layouts.push_back(&*operand.layout);
+    }
+    call.routine = FindRoutine(name, types);
+    if (call.routine == nullptr || call.routine->result_count != result_count) {
+      Refuse("no routine '" + std::string(name) + "' takes the operands of " + call.symbol);
+    }
+    CheckSpaces(call);
+    if (call.routine->procedure == nullptr && layouts.size() == types.size()) {
+      try {
+        call.map.emplace(call.routine->loops, layouts.data(), layouts.size());
+      } catch (const KernelFault& fault) {
+        Refuse(call.symbol + ": " + fault.what());
+      }
+    }
+    return call;
+  }
+
+  static void CheckSpaces(const Call& call) {
+    const Routine& routine = *call.routine;
+    const int in_device = routine.kind == Kind::kLoad ? 1 : routine.kind == Kind::kStore ? 0 : -1;
+    for (int i = 0; i < routine.operand_count; ++i) {
+      const Space space = call.operands[i].space;
+      const bool may_be_scalar = i >= routine.result_count && routine.kind != Kind::kGather;
+      Require(i == in_device
+                  ? space == Space::kDevice
+                  : space == Space::kBuffer || (space == Space::kRegister && may_be_scalar),
+              "an operand is in the wrong memory");
+    }
+    for (const Operand& operand : call.scratch) {
+      Require(operand.space == Space::kBuffer, "scratch is in the wrong memory");
+    }
+  }
+
+  Instruction ReadInstruction() {
+    Instruction instruction{OneOf<Opcode>(kOpcodeNames),
+                            SpareBits(),
+                            Variable(),
+                            AnyRegister(),
+                            AnyRegister(),
+                            AnyRegister(),
+                            Word()};
+    if (instruction.opcode == Opcode::kLoadDevice || instruction.opcode == Opcode::kStoreDevice) {
+      instruction.target = Slot(instruction.a);
+    }
+    return instruction;
+  }
+
+  void CheckTargets() const {
+    const std::vector<Instruction>& code = binary_.code;
+    Require(!code.empty() && code.back().opcode == Opcode::kReturn, "it does not end by returning");
+    for (const Instruction& instruction : code) {
+      if (instruction.opcode == Opcode::kCall) {
+        Require(instruction.target < binary_.calls.size(), "a call is out of range");
+      } else if (instruction.opcode == Opcode::kJumpUnless || instruction.opcode == Opcode::kLoop) {
+        Require(instruction.target < code.size(), "a jump is out of range");
+      }
+    }
+  }
+
+  std::string_view rest_;
+  std::vector<std::string_view> names_;
+  std::map<Register, std::uint32_t> slots_;
+  Binary binary_{};
+};
+
+}  // namespace
+
+Binary ParseBinary(const void* data, std::size_t size) {
+  try {
+    return Parser({static_cast<const char*>(data), size}).Parse();
+  } catch (const KernelFault& fault) {  // From a static layout.
+    Refuse(fault.what());
+  }
+}
+
+}  // namespace ascend_simulator

@@ -1,0 +1,111 @@
+// The kernel binary, which assembler/binary.py writes: code for a small register machine.
+//
+// Every field is a little-endian 32-bit word, and a table is a count followed by its rows:
+//
+//   "ASIM", format version
+//   table of names: length, bytes     (wherever a name is due, its row number stands)
+//   table of 64-bit constants
+//   number of variables               (a register is a constant's number, or 2^31 + a variable's)
+//   kernel name, bytes of arguments, register for the block's index, register for the block count
+//   table of arguments: offset, bits, register
+//   table of calls: routine, vendor's symbol, and tables of results, sources and scratch, each row
+//       being type, space, and registers for base, offset, three sizes and three strides
+//   table of instructions: opcode, bits, result, three inputs, target
+
+#ifndef ASCEND_SIMULATOR_CORE_BINARY_H_
+#define ASCEND_SIMULATOR_CORE_BINARY_H_
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ascend_simulator/core/map.h"
+#include "ascend_simulator/core/routine.h"
+#include "ascend_simulator/core/view.h"
+
+namespace ascend_simulator {
+
+// Registers hold 64 bits. A narrower value, integer or float, is kept sign-extended.
+using Register = std::uint16_t;
+
+// clang-format off
+enum class Opcode : std::uint8_t {
+  // Integers. The result is cut to the instruction's bits; unsigned inputs come zero-extended.
+  kMove, kSelect, kAdd, kSubtract, kMultiply, kMultiplyAdd, kMultiplyHigh, kMultiplyHighUnsigned,
+  kDivide, kRemainder, kFloorDivide, kDivideUnsigned, kRemainderUnsigned,
+  kAnd, kOr, kXor, kShiftLeft, kShiftRight, kShiftRightUnsigned,
+  kMin, kMax, kMinUnsigned, kMaxUnsigned,
+  kEqual, kNotEqual, kLess, kLessEqual, kLessUnsigned, kLessEqualUnsigned,
+  // float32. A comparison's third input has a bit for each of: less, equal, greater, unordered.
+  kFloatAdd, kFloatSubtract, kFloatMultiply, kFloatDivide, kFloatMin, kFloatMax, kFloatSqrt,
+  kFloatCompare, kFromSigned, kFromUnsigned, kToSigned, kToUnsigned,
+  kFromF16, kToF16, kFromBF16, kToBF16,
+  // Element b after address a; a store takes c. In device memory, `target` is a's memory slot.
+  kLoadBuffer, kStoreBuffer, kLoadDevice, kStoreDevice,
+  // A loop adds b to its result, and jumps while that is less than a.
+  kJumpUnless, kLoop, kCall, kReturn,
+  // Flag c from pipe a to pipe b; a barrier joins all the pipes.
+  kSetFlag, kWaitFlag, kBarrier,
+};
+// clang-format on
+
+struct Instruction {
+  Opcode opcode;
+  std::uint8_t spare_bits;  // Of the 64 in a register.
+  Register result, a, b, c;
+  std::uint32_t target;
+};
+
+struct Operand {
+  Type type;
+  Space space;
+  Register base, offset;
+  std::array<Register, kRank> sizes, strides;
+  std::optional<Layout> layout;  // Present if the sizes and strides are constants.
+  std::uint32_t slot;            // Where a core remembers the allocation that `base` points into.
+};
+
+struct Call {
+  const Routine* routine;
+  std::string symbol;
+  std::vector<Operand> operands;  // Results, then sources.
+  std::vector<Operand> scratch;
+  std::optional<Map> map;  // Present if the routine is elementwise and every layout is.
+};
+
+struct Argument {
+  std::uint32_t offset;
+  std::uint8_t spare_bits;
+  Register target;
+};
+
+// A binary whose every register, jump, call and operand is known to be in range.
+struct Binary {
+  std::string name;
+  std::size_t argument_bytes;
+  std::vector<Argument> arguments;
+  std::vector<std::int64_t> constants;  // The first registers.
+  std::size_t register_count;
+  std::size_t slot_count;
+  Register block_index, block_count;
+  std::vector<Call> calls;
+  std::vector<Instruction> code;
+};
+
+// Throws InvalidBinary.
+Binary ParseBinary(const void* data, std::size_t size);
+
+// The layout that `operand` has under these registers. Throws KernelFault.
+inline Layout LayoutOf(const Operand& operand, const std::int64_t* registers) {
+  const auto read = [&](const std::array<Register, kRank>& from) {
+    return Extents{registers[from[0]], registers[from[1]], registers[from[2]]};
+  };
+  return Layout(operand.type, read(operand.sizes), read(operand.strides));
+}
+
+}  // namespace ascend_simulator
+
+#endif  // ASCEND_SIMULATOR_CORE_BINARY_H_

@@ -1,0 +1,64 @@
+// One vector core: its registers, its on-chip buffer, and the interpreter that runs blocks on them.
+
+#ifndef ASCEND_SIMULATOR_CORE_VECTOR_CORE_H_
+#define ASCEND_SIMULATOR_CORE_VECTOR_CORE_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "ascend_simulator/core/binary.h"
+#include "ascend_simulator/core/checker.h"
+#include "ascend_simulator/core/chip.h"
+#include "ascend_simulator/core/cost_model.h"
+#include "ascend_simulator/core/kernel.h"
+
+namespace ascend_simulator {
+
+class VectorCore {
+ public:
+  static VectorCore& OfThisThread();
+
+  // Readies the core for blocks of one launch. It keeps the references until they have run.
+  void Start(const Binary& binary, const Launch& launch, const FindAllocation& find_allocation);
+
+  // Returns the block's work, in about nanoseconds of the host. Fills `counters`, if there are any.
+  // Throws KernelFault.
+  std::uint64_t RunBlock(std::uint32_t block, Counters* counters);
+
+ private:
+  // Vectors are loaded whole, so they may reach this far past the last element.
+  static constexpr std::size_t kSlackBytes = 128;
+
+  // The checker and the timeline see the kernel only if it is observed.
+  template <bool kObserved>
+  void Interpret();
+  template <bool kObserved>
+  void Execute(const Call& call);
+  template <bool kObserved>
+  std::byte* ScalarAddress(const Instruction& instruction, Space space, bool writes);
+  void Synchronise(const Instruction& instruction);
+
+  // Checks that all of an operand is within its memory.
+  View Bind(const Operand& operand, const Layout& layout);
+  std::byte* InBuffer(std::uint64_t first, std::uint64_t bytes);
+  std::byte* InDevice(std::uint64_t base, std::uint32_t slot, std::uint64_t first,
+                      std::uint64_t bytes);
+
+  alignas(64) std::byte buffer_[kBufferBytes + kSlackBytes] = {};
+  std::vector<std::int64_t> registers_;
+  std::vector<Allocation> allocations_;  // By slot.
+  std::uint64_t work_ = 0;
+
+  const Binary* binary_ = nullptr;
+  const Launch* launch_ = nullptr;
+  const FindAllocation* find_allocation_ = nullptr;
+  std::unique_ptr<Checker> checker_;
+  std::optional<Timeline> timeline_;
+};
+
+}  // namespace ascend_simulator
+
+#endif  // ASCEND_SIMULATOR_CORE_VECTOR_CORE_H_

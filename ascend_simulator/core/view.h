@@ -1,0 +1,94 @@
+// A routine's operands: strided windows of up to three axes on to memory.
+
+#ifndef ASCEND_SIMULATOR_CORE_VIEW_H_
+#define ASCEND_SIMULATOR_CORE_VIEW_H_
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <string>
+
+namespace ascend_simulator {
+
+// A vector core's four queues, each of which runs in order and apart from the others.
+enum Pipe : std::uint8_t { kScalarPipe, kVectorPipe, kLoadPipe, kStorePipe, kPipeCount };
+
+// The on-chip buffer (UB), device memory (GM), or a scalar register.
+enum class Space : std::uint8_t { kBuffer, kDevice, kRegister };
+
+// Bits are packed eight to a byte, lowest first.
+enum class Type : std::uint8_t { kBit, kI8, kU8, kI16, kI32, kI64, kF16, kBF16, kF32 };
+
+constexpr int BitsOf(Type type) {
+  constexpr int kBits[] = {1, 8, 8, 16, 32, 64, 16, 16, 32};
+  return kBits[static_cast<int>(type)];
+}
+
+inline constexpr int kRank = 3;
+inline constexpr int kLast = kRank - 1;
+inline constexpr int kMaxOperands = 5;
+
+using Extents = std::array<std::int64_t, kRank>;
+
+struct Layout {
+  Layout() = default;
+  // Throws KernelFault if the window is larger than any routine takes.
+  Layout(Type type, const Extents& sizes, const Extents& strides);
+
+  std::string ToString() const;
+
+  Type type;
+  int bits;
+  Extents sizes;
+  Extents strides;  // In elements.
+  std::int64_t count;
+  // The lowest and highest bits that the window touches, from its first element's.
+  std::int64_t lowest_bit;
+  std::int64_t highest_bit;
+};
+
+struct View {
+  // Bytes to the next element along `axis`. Not for bits.
+  std::int64_t Pitch(int axis) const {
+    return layout->sizes[axis] == 1 ? 0 : layout->strides[axis] * (layout->bits / 8);
+  }
+  std::byte* Row(std::int64_t i, std::int64_t j) const {
+    return data + i * Pitch(0) + j * Pitch(1);
+  }
+  std::byte* begin() const { return data + ((bit + layout->lowest_bit) >> 3); }
+  std::byte* end() const { return data + ((bit + layout->highest_bit) >> 3) + 1; }
+
+  // Whether every row is contiguous and starts on a block, as vector instructions and DMA need.
+  bool IsAligned() const;
+
+  std::byte* data;  // The first element. On the chip, a whole vector may be read from any element.
+  const Layout* layout;
+  int bit;  // The first element's place in its byte.
+  Space space;
+};
+
+template <typename T>
+inline T Read(const std::byte* address) {
+  T value;
+  std::memcpy(&value, address, sizeof value);
+  return value;
+}
+
+template <typename T>
+inline void Write(std::byte* address, T value) {
+  std::memcpy(address, &value, sizeof value);
+}
+
+constexpr std::int64_t CeilDivide(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
+
+[[noreturn, gnu::cold]] void Fault(const std::string& message);
+[[noreturn, gnu::cold]] void FaultOnShapes(const Layout& a, const Layout& b);
+
+inline void CheckSameSizes(const View& a, const View& b) {
+  if (a.layout->sizes != b.layout->sizes) FaultOnShapes(*a.layout, *b.layout);
+}
+
+}  // namespace ascend_simulator
+
+#endif  // ASCEND_SIMULATOR_CORE_VIEW_H_
