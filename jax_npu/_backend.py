@@ -1,0 +1,58 @@
+"""Registers the platform with JAX. Every JAX program pays for this, so it imports little."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import sys
+from typing import Any
+
+import jax
+
+from jax_npu import _cann, _jax_internals, _runtime
+
+
+def initialize() -> None:
+    """Makes the platform "npu" known. JAX calls this by itself before it starts its back ends."""
+    _register()
+    platforms = (jax.config.jax_platforms or "").split(",")
+    if "npu" in platforms and "cpu" not in platforms:
+        # JAX hands a callback its arguments on the CPU device.
+        jax.config.update("jax_platforms", ",".join([*platforms, "cpu"]))
+
+
+@functools.cache
+def _register() -> None:
+    # Cards become the default, and must work. Simulated devices wait to be asked for.
+    uses_cann, _ = _runtime.choose()
+    is_default = uses_cann and not _cann.cards_are_hidden()
+    _jax_internals.register_backend(_make_client, is_default=is_default)
+
+
+def _make_client() -> Any:
+    runtime = _start_plugin()
+    options = {"version": runtime.version, "simulated": int(runtime.cann is None)}
+    return _jax_internals.make_client(options)
+
+
+@functools.cache
+def _start_plugin() -> _runtime.Runtime:
+    from jax_npu._compilation import Compiler
+    from pjrt_plugin import _plugin
+
+    runtime = _runtime.start()
+    compiler = Compiler(runtime)
+    _plugin.install_compiler(compiler)
+    _jax_internals.load_plugin(_plugin.__file__)
+    _jax_internals.extend_jax(compiler.find)
+    atexit.register(_plugin.close)
+    atexit.register(_flush_callbacks)
+    return runtime
+
+
+def _flush_callbacks() -> None:
+    """Lets queued prints finish at exit, unless the user has asked to stop."""
+    if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # JAX's own handler reports it next.
+            jax.effects_barrier()

@@ -1,0 +1,163 @@
+"""The plugin's way into Python: compiling, serialising, and running host callbacks."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import struct
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jaxlib import xla_client
+
+if TYPE_CHECKING:
+    from jax_npu._runtime import Runtime
+    from stablehlo_lowering.program import HostCallback, Program
+    from stablehlo_lowering.toolchain import KernelCompiler
+
+# PJRT's error codes.
+_CANCELLED, _INVALID_ARGUMENT, _RESOURCE_EXHAUSTED = 1, 3, 8
+_FAILED_PRECONDITION, _UNIMPLEMENTED, _INTERNAL = 9, 12, 13
+
+_SIZES = struct.Struct("<II")  # Of the origin and of the options, which precede the program.
+
+
+class _CallbackError(Exception):
+    """A host callback raised, or is missing."""
+
+
+class Compilation:
+    """A program for particular devices. The plugin reads these attributes, and owns this object."""
+
+    def __init__(self, program: Program, options: bytes, origin: str, fingerprint: str) -> None:
+        self.program = program
+        self.options = options
+        self.fingerprint = fingerprint
+        self.callbacks: Sequence[Callable[..., Any]] = ()
+        self._origin = origin
+        assignment = xla_client.CompileOptions.ParseFromString(options).device_assignment
+        assignment = assignment or xla_client.DeviceAssignment.create(np.zeros((1, 1), int))
+        self.device_assignment = assignment.serialize()
+        self.device_ids = _device_ids(self.device_assignment)
+
+    def text(self) -> str:
+        from stablehlo_lowering.describe import describe
+
+        return describe(self.program)
+
+    def serialize(self) -> bytes:
+        from stablehlo_lowering.serialization import serialize
+
+        origin = self._origin.encode()
+        sizes = _SIZES.pack(len(origin), len(self.options))
+        return b"".join([sizes, origin, self.options, serialize(self.program)])
+
+    def run_callback(self, step: HostCallback, operands: Sequence[bytes]) -> list[bytes]:
+        if step.index >= len(self.callbacks):
+            raise _CallbackError("A host callback does not survive serialising its executable")
+        arguments = [
+            None if kind.dtype == "token" else np.frombuffer(data, kind.dtype).reshape(kind.shape)
+            for data, (_, kind) in zip(operands, step.operands, strict=True)
+        ]
+        try:
+            results = self.callbacks[step.index](*arguments)
+        except BaseException as error:
+            trace = "".join(traceback.format_exception(error)).rstrip()
+            raise _CallbackError(f"A host callback failed:\n{trace}") from None
+        return [b"" if result is None else np.asarray(result).tobytes() for result in results]
+
+
+class Compiler:
+    """Serves PJRT's compile calls. The compiler proper is imported only by the first of them."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._origin = f"{runtime.version}, for {runtime.soc}"
+        self._lock = threading.Lock()
+        self._serial_numbers = itertools.count()
+        self._loaded: weakref.WeakValueDictionary[str, Compilation] = weakref.WeakValueDictionary()
+
+    def compile(self, code: bytes, options: bytes) -> Compilation:
+        import stablehlo_lowering
+        from stablehlo_lowering.target import Target
+
+        runtime = self._runtime
+        with self._lock:
+            kernel_compiler = self.kernel_compiler
+        target = Target(runtime.soc, runtime.vector_cores)
+        program = stablehlo_lowering.compile_module(
+            code, options, target, kernel_compiler, runtime.settings.dump_dir
+        )
+        return self._load(program, options)
+
+    def deserialize(self, data: bytes, options: bytes) -> Compilation:
+        from stablehlo_lowering.serialization import FormatError, deserialize
+
+        origin_size, options_size = _SIZES.unpack(data[: _SIZES.size].ljust(_SIZES.size))
+        options_start = _SIZES.size + origin_size
+        program_start = options_start + options_size
+        program = deserialize(data[program_start:])
+        origin = data[_SIZES.size : options_start].decode(errors="replace")
+        if origin != self._origin:
+            raise FormatError(f"The program was compiled by {origin}, but this is {self._origin}")
+        return self._load(program, options or data[options_start:program_start])
+
+    def find(self, executable: xla_client.LoadedExecutable) -> Compilation:
+        """The compilation behind one of JAX's executables."""
+        return self._loaded[executable.fingerprint.decode()]
+
+    @functools.cached_property
+    def kernel_compiler(self) -> KernelCompiler:
+        from stablehlo_lowering.toolchain import KernelCompiler
+
+        runtime = self._runtime
+        return KernelCompiler(runtime.soc, runtime.last_step(), runtime.settings.cache_dir)
+
+    @staticmethod
+    def explain(error: BaseException) -> tuple[int, bytes]:
+        """The PJRT error code and the message for an exception raised in this module."""
+        from stablehlo_lowering import errors, serialization, toolchain
+
+        codes: dict[type[BaseException], int] = {
+            errors.UnsupportedError: _UNIMPLEMENTED,
+            errors.LimitError: _RESOURCE_EXHAUSTED,
+            MemoryError: _RESOURCE_EXHAUSTED,
+            serialization.FormatError: _INVALID_ARGUMENT,
+            toolchain.CompilerMissing: _FAILED_PRECONDITION,
+            toolchain.CompilerFailure: _INTERNAL,
+            _CallbackError: _INTERNAL,
+            KeyboardInterrupt: _CANCELLED,
+        }
+        code = next((code for kind, code in codes.items() if isinstance(error, kind)), None)
+        if code is None:
+            message = "jax-npu failed to compile:\n" + "".join(traceback.format_exception(error))
+        else:
+            message = str(error) or type(error).__name__
+        return code or _INTERNAL, message.encode(errors="backslashreplace")
+
+    def _load(self, program: Program, options: bytes) -> Compilation:
+        # Equal programs may have different callbacks, so no two share a fingerprint.
+        fingerprint = f"npu-{next(self._serial_numbers)}"
+        compilation = Compilation(program, options, self._origin, fingerprint)
+        self._loaded[fingerprint] = compilation
+        return compilation
+
+
+def _device_ids(assignment: bytes) -> list[int]:
+    """Reads a `DeviceAssignmentProto` of one replica, whose ids jaxlib does not expose.
+
+    It is all varints: two counts with their tags, then for each partition a tag and a length, another
+    tag and length, and the id.
+    """
+    numbers, value, shift = [], 0, 0
+    for byte in assignment:
+        value |= (byte & 0x7F) << shift
+        shift += 7
+        if byte < 0x80:
+            numbers.append(value)
+            value = shift = 0
+    return numbers[8::5]

@@ -1,0 +1,83 @@
+"""Chooses between CANN and the simulator, and starts the one chosen.
+
+The choice decides two things only: which libraries are loaded, and the last step of compiling.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import jax_npu
+from jax_npu import _cann
+from jax_npu._settings import Settings
+
+if TYPE_CHECKING:
+    from stablehlo_lowering.toolchain import LastStep
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """A started runtime. `cann` is None for the simulator."""
+
+    settings: Settings
+    cann: _cann.Installation | None
+    soc: str
+    vector_cores: int
+
+    @property
+    def version(self) -> str:
+        """JAX's persistent cache tells compiled programs apart by this and the chip's name."""
+        if self.cann:
+            return f"jax-npu {jax_npu.__version__} on CANN {self.cann.version or self.cann.root}"
+        from ascend_simulator import ASSEMBLER_VERSION
+
+        return f"jax-npu {jax_npu.__version__} on simulator {ASSEMBLER_VERSION}"
+
+    def last_step(self) -> LastStep:
+        from stablehlo_lowering import toolchain
+
+        if self.cann:
+            return toolchain.Hivmc(self.cann.root)
+        from ascend_simulator import ASSEMBLER_VERSION, assemble
+
+        return toolchain.Assembler(assemble, ASSEMBLER_VERSION)
+
+
+def choose() -> tuple[bool, str]:
+    """Whether to use CANN, and why."""
+    asked = os.environ.get("JAX_NPU_RUNTIME")
+    if asked in ("cann", "simulator"):
+        return asked == "cann", f"JAX_NPU_RUNTIME is {asked}"
+    if cards := _cann.cards():
+        return True, f"{cards[0]} exists"
+    return False, "this machine has no Ascend card"
+
+
+@functools.cache
+def start() -> Runtime:
+    """ACL starts once in a process, so later changes to the environment have no effect."""
+    import ascend_simulator
+    from ascend_simulator import control
+    from pjrt_plugin import _plugin
+
+    settings = Settings.from_environment(control.SOCS)
+    uses_cann, reason = choose()
+    if not uses_cann:
+        control.configure(soc=settings.soc, device_count=settings.device_count)
+        libraries = [str(ascend_simulator.library_path())]
+        return Runtime(settings, None, *_plugin.open_runtime(libraries, settings.memory_limit))
+
+    cann = _cann.find_installation()
+    try:
+        soc, cores = _plugin.open_runtime(list(map(str, cann.libraries)), settings.memory_limit)
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"CANN at {cann.root} is needed because {reason}, but cannot start: {error}."
+            f" {_cann.REMEDY}"
+        ) from None
+    if soc not in control.SOCS:
+        raise RuntimeError(f"jax-npu supports {', '.join(control.SOCS)}, but this card is {soc}")
+    return Runtime(settings, cann, soc, cores)

@@ -1,0 +1,35 @@
+// The plugin's only way to a device: one table of CANN's functions, filled by dlopen.
+#ifndef PJRT_PLUGIN_CANN_API_H_
+#define PJRT_PLUGIN_CANN_API_H_
+
+#include <string>
+#include <vector>
+
+#include "pjrt_plugin/cann/types.h"
+
+namespace npu {
+
+struct CannApi {
+#define CANN_SYMBOL(result, name, ...) result (*name)(__VA_ARGS__) = nullptr;
+#include "pjrt_plugin/cann/symbols.h"
+#undef CANN_SYMBOL
+};
+
+extern CannApi cann;
+
+// Takes each function from the first library that has it. Later libraries are opened only if
+// needed.
+void LoadCann(const std::vector<std::string>& libraries);
+
+[[noreturn]] void ThrowCannError(int status, const char* function);
+
+inline void CheckCann(int status, const char* function) {
+  if (status != 0) ThrowCannError(status, function);
+}
+
+// Calls a function that returns a status, and throws unless it succeeds.
+#define CANN_CALL(function, ...) ::npu::CheckCann(::npu::cann.function(__VA_ARGS__), #function)
+
+}  // namespace npu
+
+#endif  // PJRT_PLUGIN_CANN_API_H_

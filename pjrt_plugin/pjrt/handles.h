@@ -1,0 +1,84 @@
+// What lies behind PJRT's opaque handles.
+#ifndef PJRT_PLUGIN_PJRT_HANDLES_H_
+#define PJRT_PLUGIN_PJRT_HANDLES_H_
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "pjrt_plugin/pjrt/api.h"
+#include "pjrt_plugin/runtime/buffer.h"
+#include "pjrt_plugin/runtime/cluster.h"
+#include "pjrt_plugin/runtime/compiler.h"
+#include "pjrt_plugin/runtime/future.h"
+
+namespace npu {
+class FrameworkStore;
+constexpr std::string_view kMemoryKind = "device";
+}  // namespace npu
+
+struct PJRT_Event {
+  npu::Future future;
+};
+
+struct PJRT_DeviceDescription {
+  int id;
+  int process;
+  std::string kind;
+  std::string short_name;
+  std::string long_name;
+};
+
+struct PJRT_Memory {
+  const void* function_table;  // Null, which makes the framework use the Memory entry points.
+  PJRT_Device* device;
+  std::string name;
+};
+
+struct PJRT_Device {
+  // Throws for a device of another process.
+  npu::Device& Local() const;
+
+  PJRT_DeviceDescription description;
+  npu::Device* local;
+  std::unique_ptr<PJRT_Memory> owned_memory;
+  PJRT_Memory* memory;  // The same, in a form that PJRT can read as a list.
+};
+
+struct PJRT_Client {
+  std::shared_ptr<npu::FrameworkStore> framework_store;  // Null in a job of one process.
+  std::shared_ptr<const npu::Cluster> cluster;
+  std::string version;
+  std::vector<std::unique_ptr<PJRT_Device>> owned_devices;
+  std::vector<PJRT_Device*> devices, local_devices;
+  std::vector<PJRT_Memory*> local_memories;
+};
+
+struct PJRT_Buffer {
+  std::unique_ptr<npu::Buffer> buffer;
+  PJRT_Device* device;
+};
+
+// Bytes that the framework reads and then deletes.
+struct PJRT_Bytes {
+  template <typename Args>
+  static void Hand(std::string bytes, Args& args, PJRT_Bytes*& owner,
+                   void (*&deleter)(PJRT_Bytes*)) {
+    owner = new PJRT_Bytes{std::move(bytes)};
+    deleter = [](PJRT_Bytes* handed) { delete handed; };
+    npu::Expose(owner->bytes, args.serialized_bytes, args.serialized_bytes_size);
+  }
+
+  std::string bytes;
+};
+
+namespace npu {
+
+std::unique_ptr<PJRT_Device> MakeDevice(const Cluster& cluster, int id, bool is_simulated);
+PJRT_Executable* MakeExecutable(std::shared_ptr<const Compilation> compilation);
+
+}  // namespace npu
+
+#endif  // PJRT_PLUGIN_PJRT_HANDLES_H_

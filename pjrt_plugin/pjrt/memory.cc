@@ -1,0 +1,22 @@
+#include "pjrt_plugin/pjrt/abi/device.h"
+#include "pjrt_plugin/pjrt/handles.h"
+
+namespace npu {
+
+void BindMemory(Api& api) {
+  api.Bind([](PJRT_Memory_Id_Args& args) { args.id = args.memory->device->description.id; });
+  api.Bind([](PJRT_Memory_Kind_Args& args) { Expose(kMemoryKind, args.kind, args.kind_size); });
+  api.Bind([](PJRT_Memory_Kind_Id_Args& args) { args.kind_id = 0; });
+  api.Bind([](PJRT_Memory_DebugString_Args& args) {
+    Expose(args.memory->name, args.debug_string, args.debug_string_size);
+  });
+  api.Bind([](PJRT_Memory_ToString_Args& args) {
+    Expose(args.memory->name, args.to_string, args.to_string_size);
+  });
+  api.Bind([](PJRT_Memory_AddressableByDevices_Args& args) {
+    args.devices = &args.memory->device;
+    args.num_devices = 1;
+  });
+}
+
+}  // namespace npu

@@ -1,0 +1,21 @@
+// How threads of ours enter and leave Python without outliving it.
+#ifndef PJRT_PLUGIN_PYTHON_INTERPRETER_H_
+#define PJRT_PLUGIN_PYTHON_INTERPRETER_H_
+
+#include <functional>
+
+namespace npu::python {
+
+// Runs `function` with the GIL, from any thread. Once Python has begun to exit, when taking the GIL
+// could end the thread, it returns false instead.
+bool RunWithGil(const std::function<void()>& function);
+
+// Makes the runtime's waits release the GIL and heed Ctrl-C, and stops the devices at exit.
+void AttachRuntime();
+
+// Called with the GIL as Python begins to exit. Waits for the threads inside RunWithGil.
+void Close();
+
+}  // namespace npu::python
+
+#endif  // PJRT_PLUGIN_PYTHON_INTERPRETER_H_

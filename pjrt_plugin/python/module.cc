@@ -1,0 +1,301 @@
+// The Python module `_plugin`. The only file that includes pybind11, which is slow to compile.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <algorithm>
+#include <initializer_list>
+
+#include "pjrt_plugin/python/interpreter.h"
+#include "pjrt_plugin/runtime/compiler.h"
+#include "pjrt_plugin/runtime/device.h"
+
+namespace npu::python {
+namespace {
+
+namespace py = pybind11;
+
+template <typename Value>
+Value Get(py::handle object, const char* name) {
+  return object.attr(name).cast<Value>();
+}
+
+std::string ClassName(py::handle object) {
+  return Get<std::string>(py::type::of(object), "__name__");
+}
+
+// The position of a string attribute among its possible values, which is also its enumerator.
+template <typename Enum>
+Enum Choice(py::handle object, const char* name, std::initializer_list<std::string_view> values) {
+  const auto found = std::find(values.begin(), values.end(), Get<std::string>(object, name));
+  if (found == values.end()) throw Error(Code::kInternal, std::string("A step has a bad ") + name);
+  return static_cast<Enum>(found - values.begin());
+}
+
+// Runs Python code, under the GIL, and turns its exception into ours. `explain` words it.
+template <typename Function>
+auto Translating(py::handle explain, Function function) {
+  try {
+    return function();
+  } catch (const py::error_already_set& raised) {
+    if (raised.trace()) PyException_SetTraceback(raised.value().ptr(), raised.trace().ptr());
+    const auto [code, message] = explain(raised.value()).cast<std::pair<int, std::string>>();
+    throw Error(static_cast<Code>(code), message);
+  }
+}
+
+// Reads a jax_npu._compilation.Compilation, and keeps it alive.
+class PythonCompilation : public Compilation {
+ public:
+  PythonCompilation(py::object source, py::handle explain) : source_(source), explain_(explain) {
+    device_ids = Get<std::vector<int>>(source, "device_ids");
+    device_assignment = Get<std::string>(source, "device_assignment");
+    options = Get<std::string>(source, "options");
+    fingerprint = Get<std::string>(source, "fingerprint");
+    ReadProgram(source.attr("program"));
+    source_.inc_ref();
+  }
+
+  ~PythonCompilation() override {
+    RunWithGil([this] { source_.dec_ref(); });
+  }
+
+  std::string Serialize() const override {
+    const py::gil_scoped_acquire gil;
+    return Translating(explain_, [&] { return source_.attr("serialize")().cast<std::string>(); });
+  }
+
+ private:
+  void ReadProgram(py::object source) {
+    program.name = Get<std::string>(source, "name");
+    for (py::handle type : source.attr("arguments")) program.arguments.push_back(ReadType(type));
+    for (py::handle type : source.attr("results")) program.results.push_back(ReadType(type));
+    for (py::handle kernel : source.attr("kernels")) {
+      program.kernels.push_back(
+          {Get<std::string>(kernel, "name"), Get<std::string>(kernel, "binary")});
+    }
+    program.constants = py::bytes(source.attr("constants"));
+    const auto arena = py::make_tuple(source.attr("arena_size"));
+    program.arena_size = ArrayType(ElementType::Named("uint8"), ReadShape(arena)).size;
+    program.donated = Get<std::vector<size_t>>(source, "donated");
+    program.aliases.resize(program.results.size());
+    for (const auto& [result, argument] :
+         Get<std::vector<std::pair<size_t, size_t>>>(source, "aliases")) {
+      program.aliases.at(result) = argument;
+    }
+    using Shardings = std::optional<std::vector<std::string>>;
+    program.argument_shardings =
+        Get<Shardings>(source, "argument_shardings").value_or(std::vector<std::string>());
+    program.result_shardings =
+        Get<Shardings>(source, "result_shardings").value_or(std::vector<std::string>());
+    const py::object cost = source.attr("cost");
+    program.cost = {Get<double>(cost, "flops"), Get<double>(cost, "bytes_accessed"),
+                    Get<double>(cost, "launches")};
+    program.steps = ReadSteps(source.attr("steps"));
+  }
+
+  static std::vector<int64_t> ReadShape(py::handle shape) {
+    return shape.cast<std::vector<int64_t>>();
+  }
+
+  static const ElementType& ReadElement(py::handle owner) {
+    return ElementType::Named(Get<std::string>(owner, "dtype"));
+  }
+
+  static std::shared_ptr<const ArrayType> ReadType(py::handle type) {
+    return std::make_shared<ArrayType>(ReadElement(type), ReadShape(type.attr("shape")));
+  }
+
+  Address ReadAddress(py::handle address) {
+    enum Space { kConstants, kArena, kPartitionId, kArgument, kResult };
+    const auto space = Choice<Space>(address, "space",
+                                     {"constants", "arena", "partition_id", "argument", "result"});
+    const auto index = Get<size_t>(address, "index"), offset = Get<size_t>(address, "offset");
+    if (space == kConstants) return {kConstantsSlot, offset};
+    if (space == kArena) return {kArenaSlot, offset};
+    if (space == kPartitionId) {
+      program.reads_partition_id = true;
+      return {kPartitionIdSlot, offset};
+    }
+    if (index >= (space == kArgument ? program.arguments : program.results).size()) {
+      throw Error(Code::kInternal, "A step uses an argument or result that does not exist");
+    }
+    return {space == kArgument ? kFirstArgumentSlot + index : program.ResultSlot(index), offset};
+  }
+
+  Tensor ReadTensor(py::handle tensor) {
+    return {ReadAddress(tensor.attr("address")), &ReadElement(tensor),
+            ReadShape(tensor.attr("shape")), ReadShape(tensor.attr("strides")),
+            Get<int64_t>(tensor, "offset")};
+  }
+
+  std::optional<Tensor> ReadBias(py::handle step) {
+    const py::object bias = step.attr("bias");
+    return bias.is_none() ? std::nullopt : std::optional(ReadTensor(bias));
+  }
+
+  Steps ReadSteps(py::handle sources) {
+    Steps steps;
+    for (py::handle step : sources) {
+      steps.push_back(
+          {py::getattr(step, "label", py::str()).cast<std::string>(), ReadAction(step)});
+    }
+    return steps;
+  }
+
+  decltype(Step::action) ReadAction(py::handle step) {
+    const std::string kind = ClassName(step);
+    if (kind == "Launch") return ReadLaunch(step);
+    if (kind == "Matmul") return AddOperator(ReadMatmul(step));
+    if (kind == "Convolution") return AddOperator(ReadConvolution(step));
+    if (kind == "Collective") return AddCollective(step);
+    if (kind == "HostCallback") return ReadCallback(step);
+    if (kind == "Copy") {
+      return Copy{ReadAddress(step.attr("source")), ReadAddress(step.attr("destination")),
+                  Get<size_t>(step, "size")};
+    }
+    if (kind == "Fill") {
+      return Fill{ReadAddress(step.attr("destination")), Get<uint8_t>(step, "byte"),
+                  Get<size_t>(step, "size")};
+    }
+    if (kind == "Repeat") return Repeat{Get<int64_t>(step, "count"), ReadSteps(step.attr("body"))};
+    if (kind == "While") {
+      return While{ReadSteps(step.attr("condition")), ReadAddress(step.attr("predicate")),
+                   ReadSteps(step.attr("body"))};
+    }
+    if (kind == "Branch") {
+      Branch branch{ReadAddress(step.attr("index")), {}};
+      for (py::handle steps : step.attr("branches")) branch.branches.push_back(ReadSteps(steps));
+      return branch;
+    }
+    throw Error(Code::kInternal, "The runtime has no step " + kind);
+  }
+
+  Launch ReadLaunch(py::handle step) {
+    Launch launch(Get<size_t>(step, "kernel"), Get<uint32_t>(step, "blocks"));
+    for (py::handle argument : step.attr("arguments")) {
+      const std::string kind = ClassName(argument);
+      if (kind == "Address") {
+        launch.AppendAddress(ReadAddress(argument));
+      } else if (kind == "Counter") {
+        launch.AppendCounter(Get<size_t>(argument, "depth"));
+      } else if (Get<int>(argument, "size") == 4) {
+        launch.Append(Get<uint32_t>(argument, "bits"));
+      } else {
+        launch.Append(Get<uint64_t>(argument, "bits"));
+      }
+    }
+    launch.AppendGrid();
+    return launch;
+  }
+
+  Matmul ReadMatmul(py::handle step) {
+    return {ReadTensor(step.attr("lhs")), ReadTensor(step.attr("rhs")),
+            ReadTensor(step.attr("out")), ReadBias(step), Get<bool>(step, "allow_hf32")};
+  }
+
+  Convolution ReadConvolution(py::handle step) {
+    return {Choice<Convolution::Computes>(step, "computes", {"output", "input", "weight"}),
+            ReadTensor(step.attr("input")),
+            ReadTensor(step.attr("weight")),
+            ReadTensor(step.attr("output")),
+            ReadBias(step),
+            ReadShape(step.attr("stride")),
+            ReadShape(step.attr("padding")),
+            ReadShape(step.attr("dilation")),
+            Get<int64_t>(step, "groups"),
+            Get<bool>(step, "allow_hf32")};
+  }
+
+  CallOperator AddOperator(Operator op) {
+    program.operators.push_back(std::move(op));
+    return {program.operators.size() - 1};
+  }
+
+  Communicate AddCollective(py::handle step) {
+    program.collectives.push_back(
+        {Choice<Collective::Kind>(
+             step, "kind", {"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "permute"}),
+         step.attr("reduction").is_none()
+             ? Collective::kSum
+             : Choice<Collective::Reduction>(step, "reduction", {"sum", "product", "max", "min"}),
+         ReadAddress(step.attr("send")), ReadAddress(step.attr("receive")),
+         Get<uint64_t>(step, "count"), &ReadElement(step),
+         Get<std::vector<std::vector<size_t>>>(step, "groups")});
+    return {program.collectives.size() - 1};
+  }
+
+  HostCallback ReadCallback(py::handle step) {
+    const auto read_arrays = [&](const char* name) {
+      std::vector<HostCallback::Array> arrays;
+      for (const auto& [address, type] :
+           Get<std::vector<std::pair<py::object, py::object>>>(step, name)) {
+        arrays.push_back({ReadAddress(address), ReadType(type)->size});
+      }
+      return arrays;
+    };
+    return {read_arrays("operands"), read_arrays("results"),
+            [this, step](const HostCallback::Values& operands) { return Call(step, operands); }};
+  }
+
+  HostCallback::Values Call(py::handle step, const HostCallback::Values& operands) const {
+    HostCallback::Values results;
+    const bool ran = RunWithGil([&] {
+      results = Translating(explain_, [&] {
+        py::list buffers;
+        for (const std::string& operand : operands) buffers.append(py::bytes(operand));
+        return source_.attr("run_callback")(step, buffers).cast<HostCallback::Values>();
+      });
+    });
+    if (!ran) throw Error(Code::kCancelled, "A host callback cannot run, since Python is exiting");
+    return results;
+  }
+
+  const py::handle source_;
+  const py::handle explain_;
+};
+
+// Calls a jax_npu._compilation.Compiler. A Python thread is always waiting for these calls.
+class PythonCompiler : public Compiler {
+ public:
+  explicit PythonCompiler(py::object compiler)
+      : compiler_(compiler), explain_(compiler.attr("explain")) {}
+
+  std::shared_ptr<const Compilation> Compile(std::string_view code,
+                                             std::string_view options) override {
+    return Call("compile", code, options);
+  }
+
+  std::shared_ptr<const Compilation> Deserialize(std::string_view bytes,
+                                                 std::string_view options) override {
+    return Call("deserialize", bytes, options);
+  }
+
+ private:
+  std::shared_ptr<const Compilation> Call(const char* method, std::string_view bytes,
+                                          std::string_view options) {
+    const py::gil_scoped_acquire gil;
+    return Translating(explain_, [&] {
+      return std::make_shared<PythonCompilation>(
+          compiler_.attr(method)(py::bytes(bytes), py::bytes(options)), explain_);
+    });
+  }
+
+  const py::object compiler_;
+  const py::object explain_;
+};
+
+}  // namespace
+
+PYBIND11_MODULE(_plugin, module) {
+  AttachRuntime();
+  module.def("open_runtime",
+             [](const std::vector<std::string>& libraries, std::optional<size_t> memory_limit) {
+               const Runtime& runtime = Runtime::Open(libraries, memory_limit);
+               return std::pair(runtime.soc, runtime.vector_cores);
+             });
+  module.def("install_compiler",
+             [](py::object compiler) { Compiler::installed = new PythonCompiler(compiler); });
+  module.def("close", Close);
+}
+
+}  // namespace npu::python

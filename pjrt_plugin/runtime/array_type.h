@@ -1,0 +1,32 @@
+#ifndef PJRT_PLUGIN_RUNTIME_ARRAY_TYPE_H_
+#define PJRT_PLUGIN_RUNTIME_ARRAY_TYPE_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+namespace npu {
+
+// Elements narrower than a byte take a whole one, as they do in NumPy. A token takes none.
+struct ElementType {
+  static const ElementType& Named(std::string_view name);
+  static const ElementType& FromPjrt(int code);
+
+  std::string_view name;  // NumPy's.
+  int pjrt_code;
+  size_t size;
+};
+
+// A dense row-major array.
+struct ArrayType {
+  ArrayType(const ElementType& element, std::vector<int64_t> shape);
+
+  const ElementType& element;
+  const std::vector<int64_t> shape;
+  size_t size;  // In bytes.
+};
+
+}  // namespace npu
+
+#endif  // PJRT_PLUGIN_RUNTIME_ARRAY_TYPE_H_

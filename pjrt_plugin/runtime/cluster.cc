@@ -1,0 +1,88 @@
+#include "pjrt_plugin/runtime/cluster.h"
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <sstream>
+#include <utility>
+
+#include "pjrt_plugin/error.h"
+
+namespace npu {
+namespace {
+
+class LocalStore : public KeyValueStore {
+ public:
+  void Put(const std::string& key, const std::string& value) override {
+    std::lock_guard lock(mutex_);
+    values_[key] = value;
+    changed_.notify_all();
+  }
+
+  std::string Get(const std::string& key) override {
+    std::unique_lock lock(mutex_);
+    if (!changed_.wait_for(lock, std::chrono::seconds(kTimeoutSeconds),
+                           [&] { return values_.count(key) != 0; })) {
+      throw Error(Code::kUnavailable, "Timed out waiting for another device to publish " + key);
+    }
+    return values_[key];
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::map<std::string, std::string> values_;
+};
+
+}  // namespace
+
+std::shared_ptr<KeyValueStore> MakeLocalStore() { return std::make_shared<LocalStore>(); }
+
+Cluster::Cluster(int process, int process_count, std::shared_ptr<KeyValueStore> store)
+    : process_(process), store_(std::move(store)) {
+  // A key can be written only once, and a job may clear its back ends and start them again.
+  static std::atomic<int> clusters_joined{0};
+  prefix_ = process_count == 1 ? "npu/" : "npu/" + std::to_string(clusters_joined++) + "/";
+
+  const Runtime& runtime = Runtime::Get();
+  store_->Put(prefix_ + "devices/" + std::to_string(process),
+              std::to_string(runtime.devices.size()) + " " + runtime.soc);
+  for (int other = 0; other < process_count; ++other) {
+    std::istringstream entry(store_->Get(prefix_ + "devices/" + std::to_string(other)));
+    int count = 0;
+    std::string soc;
+    entry >> count >> soc;
+    for (int ordinal = 0; ordinal < count; ++ordinal) members_.push_back({other, ordinal, soc});
+  }
+}
+
+Device* Cluster::LocalDevice(int id) const {
+  const Member& member = members_.at(id);
+  return member.process == process_ ? Runtime::Get().devices[member.ordinal].get() : nullptr;
+}
+
+HcclComm Cluster::Communicator(const std::vector<int>& ids, size_t rank) const {
+  std::string key = prefix_ + "communicator";
+  for (const int id : ids) key += "-" + std::to_string(id);
+  auto& communicators = LocalDevice(ids[rank])->communicators;
+  if (const auto known = communicators.find(key); known != communicators.end())
+    return known->second;
+
+  HcclRootInfo root;
+  if (rank == 0) {
+    CANN_CALL(HcclGetRootInfo, &root);
+    store_->Put(key, std::string(root.internal, sizeof root));
+  } else {
+    const std::string bytes = store_->Get(key);
+    if (bytes.size() != sizeof root) throw Error(Code::kInternal, "HCCL's root info is damaged");
+    std::memcpy(&root, bytes.data(), sizeof root);
+  }
+  HcclComm communicator = nullptr;
+  CANN_CALL(HcclCommInitRootInfo, ids.size(), &root, rank, &communicator);
+  return communicators[key] = communicator;
+}
+
+}  // namespace npu

@@ -1,0 +1,96 @@
+#include "pjrt_plugin/runtime/collective_call.h"
+
+#include <algorithm>
+#include <string>
+
+#include "pjrt_plugin/error.h"
+
+namespace npu {
+namespace {
+
+// Collectives that only move data treat every type as bytes.
+constexpr HcclDataType kBytes = HCCL_DATA_TYPE_INT8;
+
+HcclDataType ReducedType(const ElementType& element) {
+  if (element.name == "float32") return HCCL_DATA_TYPE_FP32;
+  if (element.name == "bfloat16") return HCCL_DATA_TYPE_BFP16;
+  if (element.name == "float16") return HCCL_DATA_TYPE_FP16;
+  if (element.name == "int8") return HCCL_DATA_TYPE_INT8;
+  if (element.name == "int16") return HCCL_DATA_TYPE_INT16;
+  if (element.name == "int32") return HCCL_DATA_TYPE_INT32;
+  if (element.name == "int64") return HCCL_DATA_TYPE_INT64;
+  throw Error(Code::kInvalidArgument, "HCCL cannot reduce " + std::string(element.name));
+}
+
+HcclReduceOp ReduceOp(Collective::Reduction reduction) {
+  constexpr HcclReduceOp kOps[] = {HCCL_REDUCE_SUM, HCCL_REDUCE_PROD, HCCL_REDUCE_MAX,
+                                   HCCL_REDUCE_MIN};
+  return kOps[reduction];
+}
+
+}  // namespace
+
+CollectiveCall::CollectiveCall(const Collective& op, const Cluster& cluster,
+                               const std::vector<int>& device_ids, size_t partition)
+    : op_(op) {
+  if (op.kind == Collective::kPermute) {
+    for (const std::vector<size_t>& pair : op.groups) {
+      if (pair.at(0) == partition) target_ = pair.at(1);
+      if (pair.at(1) == partition) source_ = pair.at(0);
+    }
+    // Every device helps to make the communicator, whether or not it uses it here.
+    HcclComm everyone =
+        device_ids.size() > 1 ? cluster.Communicator(device_ids, partition) : nullptr;
+    if (target_ != partition) communicator_ = everyone;
+    return;
+  }
+  for (const std::vector<size_t>& group : op.groups) {
+    const auto position = std::find(group.begin(), group.end(), partition);
+    if (position == group.end()) continue;
+    std::vector<int> ids;
+    for (const size_t member : group) ids.push_back(device_ids.at(member));
+    if (ids.size() > 1) communicator_ = cluster.Communicator(ids, position - group.begin());
+    return;
+  }
+  throw Error(Code::kInvalidArgument,
+              "Partition " + std::to_string(partition) + " is in no group of a collective");
+}
+
+void CollectiveCall::Run(const Bases& bases, aclrtStream stream) const {
+  char* const send = op_.send.In(bases);
+  char* const receive = op_.receive.In(bases);
+  const uint64_t size = op_.count * op_.element->size;
+  if (size == 0) return;
+  if (op_.kind == Collective::kPermute && !source_ && !target_) return;
+  if (communicator_ == nullptr) {
+    if (send == receive) return;
+    return CANN_CALL(aclrtMemcpyAsync, receive, size, send, size, ACL_MEMCPY_DEVICE_TO_DEVICE,
+                     stream);
+  }
+  switch (op_.kind) {
+    case Collective::kAllReduce:
+      return CANN_CALL(HcclAllReduce, send, receive, op_.count, ReducedType(*op_.element),
+                       ReduceOp(op_.reduction), communicator_, stream);
+    case Collective::kReduceScatter:
+      return CANN_CALL(HcclReduceScatter, send, receive, op_.count, ReducedType(*op_.element),
+                       ReduceOp(op_.reduction), communicator_, stream);
+    case Collective::kAllGather:
+      return CANN_CALL(HcclAllGather, send, receive, size, kBytes, communicator_, stream);
+    case Collective::kAllToAll:
+      return CANN_CALL(HcclAlltoAll, send, size, kBytes, receive, size, kBytes, communicator_,
+                       stream);
+    case Collective::kPermute:
+      return Permute(send, receive, size, stream);
+  }
+}
+
+// In one batch, a device's send and receive do not wait for each other, so a ring cannot deadlock.
+void CollectiveCall::Permute(char* send, char* receive, uint64_t size, aclrtStream stream) const {
+  HcclSendRecvItem items[2];
+  uint32_t count = 0;
+  if (target_) items[count++] = {HCCL_SEND, send, size, kBytes, *target_};
+  if (source_) items[count++] = {HCCL_RECV, receive, size, kBytes, *source_};
+  CANN_CALL(HcclBatchSendRecv, items, count, communicator_, stream);
+}
+
+}  // namespace npu

@@ -1,0 +1,41 @@
+// The runtime's view of the compiler, which the Python module provides.
+#ifndef PJRT_PLUGIN_RUNTIME_COMPILER_H_
+#define PJRT_PLUGIN_RUNTIME_COMPILER_H_
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "pjrt_plugin/runtime/program.h"
+
+namespace npu {
+
+// A program and the devices that it is for.
+struct Compilation {
+  virtual ~Compilation() = default;
+  virtual std::string Serialize() const = 0;
+
+  Program program;
+  std::vector<int> device_ids;    // By partition.
+  std::string device_assignment;  // The same as a serialised DeviceAssignmentProto.
+  std::string options;            // A serialised CompileOptionsProto.
+  std::string fingerprint;
+};
+
+class Compiler {
+ public:
+  virtual ~Compiler() = default;
+  virtual std::shared_ptr<const Compilation> Compile(std::string_view code,
+                                                     std::string_view options) = 0;
+  // Empty `options` mean those that it was compiled with.
+  virtual std::shared_ptr<const Compilation> Deserialize(std::string_view bytes,
+                                                         std::string_view options) = 0;
+
+  // Set before the first client is made, and never destroyed.
+  static inline Compiler* installed = nullptr;
+};
+
+}  // namespace npu
+
+#endif  // PJRT_PLUGIN_RUNTIME_COMPILER_H_

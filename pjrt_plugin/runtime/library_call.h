@@ -1,0 +1,27 @@
+#ifndef PJRT_PLUGIN_RUNTIME_LIBRARY_CALL_H_
+#define PJRT_PLUGIN_RUNTIME_LIBRARY_CALL_H_
+
+#include <memory>
+
+#include "pjrt_plugin/runtime/device.h"
+#include "pjrt_plugin/runtime/program.h"
+
+namespace npu {
+
+// One aclnn operator of a program, on one device. Its first phase, which plans the call and is
+// slow, runs once: the executor is kept and given new addresses. If the library refuses to let it
+// be kept, every call is planned again.
+class LibraryCall {
+ public:
+  void Run(const Operator& op, Device& device, const Bases& bases);
+
+  class Plan;
+
+ private:
+  std::shared_ptr<Plan> kept_;
+  bool reuse_refused_ = false;
+};
+
+}  // namespace npu
+
+#endif  // PJRT_PLUGIN_RUNTIME_LIBRARY_CALL_H_

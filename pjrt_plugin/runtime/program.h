@@ -1,0 +1,175 @@
+// stablehlo_lowering/program.py in the form that runs fastest. That file documents each step.
+#ifndef PJRT_PLUGIN_RUNTIME_PROGRAM_H_
+#define PJRT_PLUGIN_RUNTIME_PROGRAM_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "pjrt_plugin/runtime/array_type.h"
+
+namespace npu {
+
+// A run has a table of base addresses: these three, then the arguments, then the results.
+enum Slot : size_t { kConstantsSlot, kArenaSlot, kPartitionIdSlot, kFirstArgumentSlot };
+using Bases = std::vector<char*>;
+
+struct Address {
+  char* In(const Bases& bases) const { return bases[slot] + offset; }
+
+  size_t slot;
+  size_t offset;
+};
+
+struct Tensor {
+  Address address;
+  const ElementType* element;
+  std::vector<int64_t> shape;
+  std::vector<int64_t> strides;
+  int64_t offset;
+};
+
+// The arguments are packed once, in the kernel ABI's layout. A run patches only what varies.
+struct Launch {
+  // Every kernel starts with the hardware sync address and null lock and workspace pointers.
+  Launch(size_t kernel, uint32_t blocks) : kernel(kernel), blocks(blocks), packed(24, '\0') {}
+
+  template <typename Value>
+  size_t Append(Value value) {
+    const size_t position = (packed.size() + sizeof value - 1) / sizeof value * sizeof value;
+    packed.resize(position);
+    packed.append(reinterpret_cast<const char*>(&value), sizeof value);
+    return position;
+  }
+  void AppendAddress(Address address) { addresses.emplace_back(Append(uint64_t{0}), address); }
+  void AppendCounter(size_t depth) { counters.emplace_back(Append(int64_t{0}), depth); }
+  void AppendGrid() {
+    for (const uint32_t extent : {blocks, 1u, 1u}) Append(extent);
+  }
+
+  size_t kernel;
+  uint32_t blocks;
+  std::string packed;
+  std::vector<std::pair<size_t, Address>> addresses;  // By position in `packed`.
+  std::vector<std::pair<size_t, size_t>> counters;
+};
+
+struct Matmul {
+  Tensor lhs, rhs, out;
+  std::optional<Tensor> bias;
+  bool allow_hf32;
+};
+
+struct Convolution {
+  enum Computes { kOutput, kInput, kWeight } computes;
+  Tensor input, weight, output;
+  std::optional<Tensor> bias;
+  std::vector<int64_t> stride, padding, dilation;
+  int64_t groups;
+  bool allow_hf32;
+};
+
+using Operator = std::variant<Matmul, Convolution>;
+
+struct Collective {
+  enum Kind { kAllReduce, kAllGather, kReduceScatter, kAllToAll, kPermute } kind;
+  enum Reduction { kSum, kProduct, kMax, kMin } reduction;
+  Address send, receive;
+  uint64_t count;
+  const ElementType* element;
+  std::vector<std::vector<size_t>> groups;
+};
+
+// Each device keeps state for operators and collectives, so steps refer to them by position.
+struct CallOperator {
+  size_t index;
+};
+
+struct Communicate {
+  size_t index;
+};
+
+struct Copy {
+  Address source, destination;
+  size_t size;
+};
+
+struct Fill {
+  Address destination;
+  uint8_t byte;
+  size_t size;
+};
+
+struct HostCallback {
+  struct Array {
+    Address address;
+    size_t size;
+  };
+  using Values = std::vector<std::string>;
+
+  std::vector<Array> operands, results;
+  std::function<Values(const Values&)> function;
+};
+
+struct Step;
+using Steps = std::vector<Step>;
+
+struct Repeat {
+  int64_t count;
+  Steps body;
+};
+
+struct While {
+  Steps condition;
+  Address predicate;
+  Steps body;
+};
+
+struct Branch {
+  Address index;
+  std::vector<Steps> branches;
+};
+
+struct Step {
+  std::string label;  // Empty for steps that the profiler leaves out.
+  std::variant<Launch, CallOperator, Communicate, Copy, Fill, HostCallback, Repeat, While, Branch>
+      action;
+};
+
+struct Kernel {
+  std::string name;
+  std::string binary;
+};
+
+struct Cost {
+  double flops, bytes_accessed, launches;
+};
+
+struct Program {
+  size_t ResultSlot(size_t index) const { return kFirstArgumentSlot + arguments.size() + index; }
+
+  std::string name;
+  std::vector<std::shared_ptr<const ArrayType>> arguments, results;
+  Steps steps;
+  std::vector<Kernel> kernels;
+  std::vector<Operator> operators;
+  std::vector<Collective> collectives;
+  std::string_view constants;  // Owned by whatever made the program.
+  size_t arena_size = 0;
+  bool reads_partition_id = false;
+  std::vector<size_t> donated;
+  std::vector<std::optional<size_t>> aliases;  // For each result, the argument that it takes over.
+  std::vector<std::string> argument_shardings, result_shardings;  // Empty for one device.
+  Cost cost{};
+};
+
+}  // namespace npu
+
+#endif  // PJRT_PLUGIN_RUNTIME_PROGRAM_H_

@@ -1,0 +1,162 @@
+#include "pjrt_plugin/runtime/step_runner.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "pjrt_plugin/runtime/process.h"
+
+namespace npu {
+namespace {
+
+template <typename Value>
+void Patch(std::string& packed, size_t position, Value value) {
+  std::memcpy(packed.data() + position, &value, sizeof value);
+}
+
+}  // namespace
+
+void StepRunner::LoadKernels() {
+  device_.context.Activate();
+  while (functions_.size() < program_.kernels.size()) {
+    const Kernel& kernel = program_.kernels[functions_.size()];
+    functions_.push_back(device_.Function(kernel.name, kernel.binary));
+  }
+}
+
+void StepRunner::Connect(const Cluster& cluster, const std::vector<int>& device_ids,
+                         size_t partition) {
+  while (collective_calls_.size() < program_.collectives.size()) {
+    const Collective& op = program_.collectives[collective_calls_.size()];
+    collective_calls_.emplace_back(op, cluster, device_ids, partition);
+  }
+}
+
+void StepRunner::Run(Bases& bases, const std::vector<Copy>& kept_aliases) {
+  bases_ = &bases;
+  counters_.clear();
+  const Status submitted = Try([&] {
+    if (trace::IsActive()) recorder_.emplace(device_.context, program_.name);
+    for (const Copy& copy : kept_aliases) {
+      Run(copy);
+      bases[copy.source.slot] = bases[copy.destination.slot];
+    }
+    Run(program_.steps);
+    if (recorder_) recorder_->Finish();
+  });
+  const Status finished = Try([&] { device_.context.Synchronize(); });
+  recorder_.reset();
+  ThrowIfFailed(std::exchange(callback_failure_, std::nullopt));
+  ThrowIfFailed(submitted);
+  ThrowIfFailed(finished);
+}
+
+void StepRunner::Run(const Steps& steps) {
+  ThrowIfAbandoned();  // Also ends a loop whose body is empty.
+  for (const Step& step : steps) {
+    const bool is_timed = recorder_ && !step.label.empty();
+    if (is_timed) recorder_->BeginStep(step.label);
+    std::visit([this](const auto& action) { Run(action); }, step.action);
+    if (is_timed) recorder_->EndStep();
+    ThrowIfAbandoned();
+  }
+}
+
+void StepRunner::Run(const Launch& launch) {
+  arguments_ = launch.packed;
+  Patch(arguments_, 0, device_.context.hardware_sync_address());
+  for (const auto& [position, address] : launch.addresses) {
+    Patch(arguments_, position, address.In(*bases_));
+  }
+  for (const auto& [position, depth] : launch.counters) {
+    Patch(arguments_, position, counters_.at(depth));
+  }
+  CANN_CALL(aclrtLaunchKernelWithHostArgs, functions_.at(launch.kernel), launch.blocks, stream(),
+            nullptr, arguments_.data(), arguments_.size(), nullptr, 0);
+}
+
+void StepRunner::Run(const CallOperator& call) {
+  library_calls_[call.index].Run(program_.operators[call.index], device_, *bases_);
+}
+
+void StepRunner::Run(const Communicate& call) {
+  collective_calls_[call.index].Run(*bases_, stream());
+}
+
+void StepRunner::Run(const Copy& copy) {
+  if (copy.size == 0) return;
+  CANN_CALL(aclrtMemcpyAsync, copy.destination.In(*bases_), copy.size, copy.source.In(*bases_),
+            copy.size, ACL_MEMCPY_DEVICE_TO_DEVICE, stream());
+}
+
+void StepRunner::Run(const Fill& fill) {
+  if (fill.size == 0) return;
+  CANN_CALL(aclrtMemsetAsync, fill.destination.In(*bases_), fill.size, fill.byte, fill.size,
+            stream());
+}
+
+void StepRunner::Run(const HostCallback& callback) {
+  device_.context.Synchronize();
+  HostCallback::Values operands, results;
+  for (const auto& [address, size] : callback.operands) {
+    Read(address, operands.emplace_back(size, '\0').data(), size);
+  }
+  if (!callback_failure_) callback_failure_ = Try([&] { results = callback.function(operands); });
+  device_.context.Activate();  // The callback may have read an array from another device.
+
+  if (callback_failure_) {
+    // Peers would wait for ever in the next collective, so the run goes on, with zeros, and fails
+    // at its end.
+    if (program_.collectives.empty()) ThrowIfFailed(callback_failure_);
+    for (const auto& [address, size] : callback.results) Run(Fill{address, 0, size});
+    return;
+  }
+  for (size_t i = 0; i < callback.results.size(); ++i) {
+    const auto& [address, size] = callback.results[i];
+    if (results.at(i).size() != size) {
+      throw Error(Code::kInvalidArgument, "A host callback returned an array of the wrong size");
+    }
+    if (size == 0) continue;
+    CANN_CALL(aclrtMemcpy, address.In(*bases_), size, results[i].data(), size,
+              ACL_MEMCPY_HOST_TO_DEVICE);
+  }
+}
+
+void StepRunner::Run(const Repeat& loop) {
+  counters_.push_back(0);
+  for (; counters_.back() < loop.count; ++counters_.back()) Run(loop.body);
+  counters_.pop_back();
+}
+
+void StepRunner::Run(const While& loop) {
+  while (true) {
+    Run(loop.condition);
+    device_.context.Synchronize();
+    uint8_t predicate = 0;
+    Read(loop.predicate, &predicate, sizeof predicate);
+    if (predicate == 0) return;
+    Run(loop.body);
+  }
+}
+
+void StepRunner::Run(const Branch& branch) {
+  device_.context.Synchronize();
+  uint32_t index = 0;  // Unsigned, so a negative index is also past the end.
+  Read(branch.index, &index, sizeof index);
+  Run(branch.branches.at(std::min<size_t>(index, branch.branches.size() - 1)));
+}
+
+void StepRunner::ThrowIfAbandoned() const {
+  using process::Abandon;
+  const Abandon stage = program_.collectives.empty() ? Abandon::kLocalWork : Abandon::kEverything;
+  if (process::abandon.load(std::memory_order_relaxed) >= stage) {
+    throw Error(Code::kCancelled, "The process is exiting");
+  }
+}
+
+void StepRunner::Read(Address address, void* destination, size_t size) const {
+  if (size == 0) return;
+  CANN_CALL(aclrtMemcpy, destination, size, address.In(*bases_), size, ACL_MEMCPY_DEVICE_TO_HOST);
+}
+
+}  // namespace npu

@@ -1,0 +1,53 @@
+// Times steps on the device for jax.profiler.
+#ifndef PJRT_PLUGIN_RUNTIME_TRACE_H_
+#define PJRT_PLUGIN_RUNTIME_TRACE_H_
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "pjrt_plugin/runtime/context.h"
+
+namespace npu::trace {
+
+struct Span {
+  enum Level { kProgram, kStep } level;
+  int device;
+  std::string name;
+  int64_t start_ns;  // Since the Unix epoch.
+  int64_t duration_ns;
+};
+
+void Start();
+std::vector<Span> Stop();
+bool IsActive();
+
+// Brackets the steps of one run with ACL events.
+class Recorder {
+ public:
+  // The stream must be idle, so that its first event marks a known time.
+  Recorder(Context& context, const std::string& program);
+  Recorder(const Recorder&) = delete;
+  ~Recorder();
+
+  void BeginStep(const std::string& label);
+  void EndStep();
+  void Finish();
+
+ private:
+  void Restart();
+  void Record();
+  void Collect();
+
+  Context& context_;
+  const std::string& program_;
+  int64_t program_start_ns_;
+  int64_t origin_ns_ = 0;
+  std::vector<aclrtEvent> events_;  // The origin, then a start and an end for each label.
+  size_t recorded_ = 0;
+  std::vector<const std::string*> labels_;
+};
+
+}  // namespace npu::trace
+
+#endif  // PJRT_PLUGIN_RUNTIME_TRACE_H_

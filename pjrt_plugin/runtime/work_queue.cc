@@ -1,0 +1,92 @@
+#include "pjrt_plugin/runtime/work_queue.h"
+
+#include <pthread.h>
+
+#include <thread>
+#include <utility>
+
+#include "pjrt_plugin/error.h"
+#include "pjrt_plugin/runtime/process.h"
+
+namespace npu {
+namespace {
+
+constexpr size_t kMaxItems = 256;
+constexpr size_t kMaxHostBytes = size_t{256} << 20;
+
+thread_local bool inside_work = false;
+
+}  // namespace
+
+void WorkQueue::Push(std::function<void()> work, size_t host_bytes) {
+  std::lock_guard lock(mutex_);
+  if (!has_thread_) {
+    std::thread([this] { Serve(); }).detach();
+    has_thread_ = true;
+  }
+  items_.push_back({std::move(work), host_bytes});
+  host_bytes_ += host_bytes;
+  ++pushed_;
+}
+
+void WorkQueue::Start() { work_arrived_.notify_one(); }
+
+void WorkQueue::RunHereIfAlone() {
+  std::unique_lock lock(mutex_);
+  if (!running_ && items_.size() == 1) RunFront(lock);
+  if (!items_.empty()) Start();
+}
+
+void WorkQueue::WaitForRoom() {
+  if (std::lock_guard lock(mutex_); HasRoom(kMaxItems)) return;
+  // Waiting until half has drained wakes this thread once per batch, not once per item. If the
+  // user interrupts, one more item does no harm.
+  process::wait_interruptibly([this](std::chrono::milliseconds timeout) {
+    std::unique_lock lock(mutex_);
+    return room_made_.wait_for(lock, timeout, [this] { return HasRoom(kMaxItems / 2); });
+  });
+}
+
+bool WorkQueue::WaitFor(Ticket ticket, std::chrono::milliseconds timeout) {
+  std::unique_lock lock(mutex_);
+  return item_finished_.wait_for(lock, timeout, [&] { return HasFinished(ticket); });
+}
+
+void WorkQueue::ThrowIfInsideWork() {
+  if (inside_work) {
+    throw Error(Code::kFailedPrecondition,
+                "A host callback cannot start work on the npu, which is waiting for it. Use NumPy "
+                "or JAX's CPU device inside callbacks.");
+  }
+}
+
+void WorkQueue::Serve() {
+  pthread_setname_np(pthread_self(), "npu-queue");
+  std::unique_lock lock(mutex_);
+  while (true) {
+    work_arrived_.wait(lock, [this] { return !running_ && !items_.empty(); });
+    RunFront(lock);
+  }
+}
+
+void WorkQueue::RunFront(std::unique_lock<std::mutex>& lock) {
+  Item item = std::move(items_.front());
+  items_.pop_front();
+  running_ = inside_work = true;
+  lock.unlock();
+  item.work();
+  inside_work = false;
+  item.work = nullptr;  // What it captured may need the GIL to be destroyed.
+  lock.lock();
+  running_ = false;
+  host_bytes_ -= item.host_bytes;
+  ++finished_;
+  item_finished_.notify_all();
+  if (HasRoom(kMaxItems / 2)) room_made_.notify_all();
+}
+
+bool WorkQueue::HasRoom(size_t items) const {
+  return items_.size() < items && host_bytes_ < kMaxHostBytes;
+}
+
+}  // namespace npu

@@ -1,0 +1,142 @@
+"""Checks that a Program stays inside its own buffers, as far as can be told without its kernels."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable
+
+import ml_dtypes
+import numpy as np
+
+from stablehlo_lowering import program as p
+
+_MAX_BLOCKS = 65535
+_MAX_NESTING = 100
+_MAX_RANK = 64
+_NUMPY_DTYPES = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)")
+
+
+class InvalidProgram(Exception):
+    """The program contradicts itself."""
+
+
+def validate(program: p.Program) -> None:
+    buffers = _Buffers(program)
+    donated = set(program.donated)
+    _require(donated <= set(range(len(program.arguments))), "a donated argument does not exist")
+    for side in zip(*program.aliases, strict=True):
+        _require(len(set(side)) == len(side), "a buffer is aliased twice")
+    for result, argument in program.aliases:
+        _require(argument in donated, "an aliased argument is not donated")
+        sizes = buffers.size_of("result", result), buffers.size_of("argument", argument)
+        _require(sizes[0] == sizes[1], "aliased buffers differ in size")
+    for shardings, arrays in (
+        (program.argument_shardings, program.arguments),
+        (program.result_shardings, program.results),
+    ):
+        _require(shardings is None or len(shardings) == len(arrays), "an array has no sharding")
+    _check_steps(program.steps, program, buffers, loops=0, nesting=0)
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise InvalidProgram(problem)
+
+
+def _item_size(dtype: str) -> int:
+    if dtype == "token":
+        return 0
+    kind = getattr(np if _NUMPY_DTYPES.fullmatch(dtype) else ml_dtypes, dtype, None)
+    _require(isinstance(kind, type) and issubclass(kind, np.generic), f"no type {dtype!r} exists")
+    return np.dtype(kind).itemsize
+
+
+def _size(kind: p.ArrayType) -> int:
+    _require(len(kind.shape) <= _MAX_RANK, "an array has too many axes")
+    return _item_size(kind.dtype) * math.prod(kind.shape)
+
+
+class _Buffers:
+    def __init__(self, program: p.Program) -> None:
+        self._sizes = {
+            "argument": [_size(kind) for kind in program.arguments],
+            "result": [_size(kind) for kind in program.results],
+            "constants": [len(program.constants)],
+            "arena": [program.arena_size],
+            "partition_id": [4],
+        }
+
+    def size_of(self, space: str, index: int) -> int:
+        _require(index < len(self._sizes[space]), f"there is no {space} {index}")
+        return self._sizes[space][index]
+
+    def check(self, address: p.Address, size: int) -> None:
+        room = self.size_of(address.space, address.index)
+        _require(address.offset + size <= room, f"a step reaches past the end of {address.space}")
+
+    def check_tensors(self, *tensors: p.Tensor | None) -> None:
+        for tensor in filter(None, tensors):
+            _require(0 < len(tensor.shape) == len(tensor.strides), "a tensor's strides do not fit")
+            _require(0 not in tensor.shape, "a library call has an empty tensor")
+            axes = zip(tensor.shape, tensor.strides, strict=True)
+            last = tensor.offset + sum((extent - 1) * stride for extent, stride in axes)
+            self.check(tensor.address, (last + 1) * _item_size(tensor.dtype))
+
+
+def _check_steps(
+    steps: Iterable[p.Step], program: p.Program, buffers: _Buffers, loops: int, nesting: int
+) -> None:
+    _require(nesting <= _MAX_NESTING, "control flow is nested too deeply")
+    for step in steps:
+        match step:
+            case p.Launch():
+                _check_launch(step, program, buffers, loops)
+            case p.Matmul():
+                buffers.check_tensors(step.lhs, step.rhs, step.bias, step.out)
+            case p.Convolution():
+                buffers.check_tensors(step.input, step.weight, step.bias, step.output)
+            case p.Copy():
+                buffers.check(step.source, step.size)
+                buffers.check(step.destination, step.size)
+            case p.Fill():
+                _require(step.byte < 256, "a fill's value is not a byte")
+                buffers.check(step.destination, step.size)
+            case p.Collective():
+                _check_collective(step, buffers)
+            case p.HostCallback():
+                for address, kind in step.operands + step.results:
+                    if size := _size(kind):
+                        buffers.check(address, size)
+            case p.Repeat():
+                _check_steps(step.body, program, buffers, loops + 1, nesting + 1)
+            case p.While():
+                buffers.check(step.predicate, 1)
+                _check_steps(step.condition + step.body, program, buffers, loops, nesting + 1)
+            case p.Branch():
+                buffers.check(step.index, 4)
+                _require(len(step.branches) > 0, "a branch has no cases")
+                for branch in step.branches:
+                    _check_steps(branch, program, buffers, loops, nesting + 1)
+
+
+def _check_launch(step: p.Launch, program: p.Program, buffers: _Buffers, loops: int) -> None:
+    _require(step.kernel < len(program.kernels), f"there is no kernel {step.kernel}")
+    _require(1 <= step.blocks <= _MAX_BLOCKS, f"a launch has {step.blocks} blocks")
+    for argument in step.arguments:
+        match argument:
+            case p.Address():
+                buffers.check(argument, 0)
+            case p.Counter():
+                _require(argument.depth < loops, "a counter is used outside its loop")
+            case p.Scalar():
+                _require(argument.bits < 256**argument.size, "a scalar does not fit its size")
+
+
+def _check_collective(step: p.Collective, buffers: _Buffers) -> None:
+    ranks = max(map(len, step.groups), default=1)
+    if step.kind == "permute":
+        _require(all(len(pair) == 2 for pair in step.groups), "a permute takes pairs")
+    size = step.count * _item_size(step.dtype)
+    buffers.check(step.send, size * (ranks if step.kind in ("reduce_scatter", "all_to_all") else 1))
+    buffers.check(step.receive, size * (ranks if step.kind in ("all_gather", "all_to_all") else 1))
