@@ -10,7 +10,7 @@ from stablehlo_lowering.elementwise.lanes import Lanes, literal
 from stablehlo_lowering.elementwise.table import OPERATIONS, apply
 from stablehlo_lowering.graph import Graph
 from stablehlo_lowering.kernel import KernelBuilder
-from stablehlo_lowering.kernel.tile import Reduction
+from stablehlo_lowering.kernel.elements import Reduction
 
 
 def reduce(lanes: Lanes, kind: str, axis: int) -> Lanes:

@@ -7,9 +7,10 @@ import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from stablehlo_lowering.kernel import tile as tiles
+from stablehlo_lowering.kernel.elements import Element, element_bytes
 from stablehlo_lowering.kernel.memory import Buffer
 from stablehlo_lowering.kernel.source import KernelSource
-from stablehlo_lowering.kernel.tile import Element, Index, Tile, element_bytes, shaped
+from stablehlo_lowering.kernel.tile import Index, Tile, shaped
 from stablehlo_lowering.kernel.writer import Writer
 from stablehlo_lowering.program import Counter, Scalar
 from stablehlo_lowering.target import Target

@@ -8,57 +8,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Literal, Union
+from typing import Union
 
-import ml_dtypes
 import numpy as np
 
+from stablehlo_lowering.kernel.elements import (
+    ARITHMETIC,
+    BITS,
+    BLOCK_BYTES,
+    FLOATS,
+    PREDICATES,
+    Element,
+    Reduction,
+    aligned,
+    element_bytes,
+    identity,
+)
 from stablehlo_lowering.kernel.writer import Writer
 
-Element = Literal["i1", "i8", "i16", "i32", "i64", "index", "f16", "bf16", "f32"]
-Reduction = Literal["add", "multiply", "maximum", "minimum", "and", "or"]
 Operand = Union["Tile", int, float]
 Index = Union["Tile", int]
-
-BLOCK_BYTES = 32
-_BITS: dict[Element, int] = {
-    "i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "index": 64, "f16": 16, "bf16": 16, "f32": 32
-}  # fmt: skip
-_FLOATS: dict[Element, type] = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32}
-# Each operation's spelling for floats and for integers.
-_ARITHMETIC = {
-    "add": ("addf", "addi"),
-    "subtract": ("subf", "subi"),
-    "multiply": ("mulf", "muli"),
-    "divide": ("divf", None),
-    "maximum": ("maximumf", "maxsi"),
-    "minimum": ("minimumf", "minsi"),
-    "and": (None, "andi"),
-    "or": (None, "ori"),
-    "xor": (None, "xori"),
-    "shift_left": (None, "shli"),
-    "shift_right": (None, "shrsi"),
-    "quotient": (None, "divsi"),
-    "remainder": (None, "remsi"),
-}
-_PREDICATES = {
-    "EQ": ("oeq", "eq"),
-    "NE": ("une", "ne"),
-    "LT": ("olt", "slt"),
-    "LE": ("ole", "sle"),
-    "GT": ("ogt", "sgt"),
-    "GE": ("oge", "sge"),
-}
-
-
-def element_bytes(element: Element) -> int:
-    return max(_BITS[element] // 8, 1)
-
-
-def aligned(length: int, *elements: Element) -> int:
-    """Rounds a tile's last axis up to whole 32-byte blocks of each of the element types."""
-    lanes = max(BLOCK_BYTES // element_bytes(e) for e in ("f32", *elements) if e != "i1")
-    return -(-length // lanes) * lanes
 
 
 def shaped(kind: str, shape: Sequence[Index], element: Element, layout: str = "") -> str:
@@ -73,14 +42,14 @@ def listed(items: Sequence[Index]) -> str:
 
 
 def constant(writer: Writer, value: float, element: Element) -> Tile:
-    if element in _FLOATS:
+    if element in FLOATS:
         with np.errstate(over="ignore"):
-            literal = hex(np.array(value, _FLOATS[element]).view(f"u{element_bytes(element)}"))
+            literal = hex(np.array(value, FLOATS[element]).view(f"u{element_bytes(element)}"))
     elif element == "i1":
         value = int(bool(value))
         literal = str(value)
     else:
-        half = 1 << (_BITS[element] - 1)
+        half = 1 << (BITS[element] - 1)
         value = (int(value) + half) % (2 * half) - half
         literal = str(value)
     name = writer.share(f"arith.constant {literal} : {element}", 0)
@@ -126,11 +95,11 @@ class Tile:
 
     @property
     def is_float(self) -> bool:
-        return self.element in _FLOATS
+        return self.element in FLOATS
 
     @property
     def bits(self) -> int:
-        return _BITS[self.element]
+        return BITS[self.element]
 
     def like(self, value: Operand) -> Tile:
         """A Python number as a scalar of this element type; a tile as it is."""
@@ -168,7 +137,7 @@ class Tile:
         return self.splat(shape), other.splat(shape)
 
     def _spelling(self, name: str) -> str:
-        spelling = _ARITHMETIC[name][not self.is_float]
+        spelling = ARITHMETIC[name][not self.is_float]
         if spelling is None or self.element in ("f16", "bf16", "i8", "i16"):
             raise TypeError(
                 f"{name} is not sound on {self.element}: compute in f32, i32, i64 or i1"
@@ -182,7 +151,7 @@ class Tile:
 
     def compare(self, direction: str, other: Operand) -> Tile:
         a, b = self._matched(other)
-        predicate = _PREDICATES[direction][not a.is_float]
+        predicate = PREDICATES[direction][not a.is_float]
         text = f"arith.cmp{'f' if a.is_float else 'i'} {predicate}, {a.name}, {b.name} : {a.type}"
         return a._derive(text, "i1", a.shape, b)
 
@@ -337,19 +306,17 @@ class Tile:
         if target == "i1":
             return (self if source in ("f32", "i32", "i64", "index") else self._widened()).ne(0)
         if "index" in (source, target):
-            if "i1" in (source, target) or self.is_float or target in _FLOATS:
+            if "i1" in (source, target) or self.is_float or target in FLOATS:
                 return self.to("i64").to(target)
             return self._cast("index_cast", target)
-        if self.is_float != (target in _FLOATS) or (
-            self.is_float and "f32" not in (source, target)
-        ):
+        if self.is_float != (target in FLOATS) or (self.is_float and "f32" not in (source, target)):
             return self._change_kind(target)
         if self.is_float:
             name = "extf" if target == "f32" else "truncf"
             return self._vector(lambda x: x._cast(name, target))
         if source == "i1":
             return self._cast("extui", target)
-        return self._cast("extsi" if _BITS[source] < _BITS[target] else "trunci", target)
+        return self._cast("extsi" if BITS[source] < BITS[target] else "trunci", target)
 
     def _widened(self) -> Tile:
         return self.to("f32" if self.is_float else "i32")
@@ -364,7 +331,7 @@ class Tile:
         return self._cast("sitofp", "f32").to(target)
 
     def bitcast(self, element: Element) -> Tile:
-        if _BITS[element] != _BITS[self.element]:
+        if BITS[element] != BITS[self.element]:
             raise TypeError(f"cannot bitcast {self.element} to {element}")
         return self if element == self.element else self._cast("bitcast", element)
 
@@ -478,13 +445,6 @@ class Tile:
         return Tile(
             self.writer, self.writer.define(text), self.element, self.shape, self.writer.depth
         )
-
-
-def identity(name: Reduction, element: Element) -> float:
-    """The value that a reduction ignores."""
-    top = math.inf if element in _FLOATS else (1 << (_BITS[element] - 1)) - 1
-    bottom = -top if element in _FLOATS else -top - 1
-    return {"add": 0, "multiply": 1, "maximum": bottom, "minimum": top, "and": -1, "or": 0}[name]
 
 
 def loop(

@@ -102,12 +102,7 @@ def _convert(op: Op) -> Value:
     return z.re.ne(0) | z.im.ne(0) if dtype == dtypes.BOOL else ops.convert(z.re, dtype)
 
 
-@COMPLEX.rule("select", "view", "reshape", "lookup", "update", "join")
-def _move(op: Op) -> Value:
-    return _on_each_plane(op, ((), ()))
-
-
-def _on_each_plane(op: Op, regions: Sequence[Sequence[Graph]]) -> Value:
+def _on_each_plane(op: Op, regions: Sequence[Sequence[Graph]] = ((), ())) -> Value:
     def on_plane(index: int) -> Value:
         operands = [split(x)[index] if dtypes.is_complex(x.dtype) else x for x in op.operands]
         return replay(op, operands, [part_type(op.result.type)], regions[index])[0]
@@ -115,22 +110,27 @@ def _on_each_plane(op: Op, regions: Sequence[Sequence[Graph]]) -> Value:
     return join(on_plane(0), on_plane(1))
 
 
+COMPLEX.rule("select", "view", "reshape", "lookup", "update", "join")(_on_each_plane)
+
+
 @COMPLEX.rule("reduction")
 def _reduction(op: Op) -> Value:
     (z,), kind = op.operands, op["kind"]
     if kind == "add":
-        return _move(op)
+        return _on_each_plane(op)
     body = ops.scalar_function(lambda a, b: [ops.apply(kind, a, b)], [z.dtype] * 2)
     start = ops.identity(kind, planes.part_dtype(z.dtype))
     init = full((), complex(start, 0 if kind == "multiply" else start), z.dtype)
     return ops.fold([z], [init], op["axes"], body)[0]
 
 
-@COMPLEX.rule("while", "repeat", "case", "fold", "stablehlo.sort")
 def _variadic(op: Op) -> list[Value]:
     """Takes any number of arrays, so each plane can be one of them."""
     regions = [_on_planes(region) for region in op.regions]
     return unflatten(replay(op, flatten(op.operands), flat_types(op.types), regions), op.types)
+
+
+COMPLEX.rule("while", "repeat", "case", "fold", "stablehlo.sort")(_variadic)
 
 
 def _on_planes(region: Graph) -> Graph:
@@ -139,13 +139,13 @@ def _on_planes(region: Graph) -> Graph:
 
 
 @COMPLEX.rule("stablehlo.reduce", "stablehlo.reduce_window", "stablehlo.scatter")
-def _combine(op: Op) -> Value | list[Value]:
+def _combine(op: Op) -> list[Value]:
     """A combiner that keeps the planes apart, as a sum does, lets each take the fast paths."""
     if len(op.results) == 1:
         combiner = _on_planes(op.regions[0])
-        halves = [_half(combiner, index) for index in (0, 1)]
-        if halves[0] and halves[1]:
-            return _on_each_plane(op, [halves[:1], halves[1:]])
+        re, im = (_half(combiner, index) for index in (0, 1))
+        if re and im:
+            return [_on_each_plane(op, [[re], [im]])]
     return _variadic(op)
 
 
