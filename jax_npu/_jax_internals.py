@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from jax._src import callback, compilation_cache, compiler, debugging, stages, xla_bridge
+from jax._src import callback, compilation_cache, compiler, debugging, dispatch, stages, xla_bridge
 from jax._src.interpreters import mlir
 from jax._src.lib import _profiler, xla_client
 
@@ -34,10 +34,16 @@ def make_client(options: Mapping[str, Any]) -> Any:
     return xla_bridge.make_pjrt_c_api_client(PLATFORM, options)
 
 
+def requires_devices_during_lowering(primitive: Any) -> None:
+    """Lets the primitive's lowering rule use `custom_partitioning`."""
+    dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
 def extend_jax(find_compilation: Callable[[Any], Compilation]) -> None:
     """Turns on the features that JAX grants only to a fixed list of platforms."""
     mlir._platforms_with_donation.append(PLATFORM)
     _enable_callbacks(find_compilation)
+    _enable_eigh()
     _enable_persistent_cache()
     _enable_as_text(find_compilation)
 
@@ -92,6 +98,14 @@ def _enable_callbacks(find_compilation: Callable[[Any], Compilation]) -> None:
         (checkify.check_p, checkify.check_lowering_rule),
     ):
         mlir.register_lowering(primitive, rule, platform=PLATFORM)
+
+
+def _enable_eigh() -> None:
+    """The TPU's rule, which SVD builds on, needs only operations that XLA can expand."""
+    from jax._src.lax import linalg
+    from jax._src.tpu.linalg import eigh
+
+    mlir.register_lowering(linalg.eigh_p, eigh._eigh_tpu_lowering, platform=PLATFORM)
 
 
 def _enable_persistent_cache() -> None:

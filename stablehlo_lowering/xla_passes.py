@@ -1,8 +1,8 @@
 """Runs HLO passes of the XLA inside jaxlib on a StableHLO module.
 
-jaxlib offers its passes only as parts of a compiler. So the module goes to a private CPU client with
-all other passes switched off, and a hook takes the HLO and stops the compilation. No CPU code is
-generated, and custom calls that the CPU does not know do no harm.
+jaxlib offers its passes only as parts of a compiler. So the module goes to a private CPU client
+with all other passes switched off, and a hook takes the HLO and stops the compilation. No CPU code
+is generated, and custom calls that the CPU does not know do no harm.
 """
 
 from __future__ import annotations

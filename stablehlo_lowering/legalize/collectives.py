@@ -13,6 +13,7 @@ from typing import Any
 
 from stablehlo_lowering import dtypes, ops
 from stablehlo_lowering.graph import Graph, Op, Type, Value, full
+from stablehlo_lowering.legalize.regions import scalar_region, vectorized
 from stablehlo_lowering.legalize.rules import custom_call, rule
 from stablehlo_lowering.program import Address, Collective
 
@@ -129,7 +130,7 @@ def _collective_permute(op: Op) -> Value:
 @_among_peers("stablehlo.reduce_scatter")
 def _reduce_scatter(op: Op, x: Value, groups: Groups) -> Value:
     stack = _split(ops.convert(x, op.result.dtype), op["scatter_dimension"], len(groups[0]))
-    return _reduced("reduce_scatter", stack, op.regions[0], groups)
+    return _reduced("reduce_scatter", stack, scalar_region(op), groups)
 
 
 @rule("stablehlo.all_reduce")
@@ -139,7 +140,7 @@ def _all_reduce(op: Op) -> list[Value]:
     groups, totals = op["replica_groups"], {}
     for bucket in _buckets([] if _is_alone(groups) else [x for x in dict.fromkeys(xs) if x.size]):
         flat = ops.concatenate([ops.reshape(x, (x.size,)) for x in bucket], 0)
-        total, start = _reduced("all_reduce", flat, op.regions[0], groups), 0
+        total, start = _reduced("all_reduce", flat, scalar_region(op), groups), 0
         for x in bucket:
             totals[x] = ops.reshape(ops.slice_axis(total, 0, start, start + x.size), x.shape)
             start += x.size
@@ -167,7 +168,8 @@ def _reduced(kind: str, x: Value, reducer: Graph, groups: Groups) -> Value:
     reduction = table.get(ops.reduction_kind(reducer) or "")
     if reduction is None or dtype == dtypes.F64:
         stack = _gathered(x, groups) if kind == "all_reduce" else _exchanged(x, groups)
-        return _folded(stack, reducer)
+        parts = (_part(stack, rank) for rank in range(stack.shape[0]))
+        return functools.reduce(lambda a, b: vectorized(reducer, (a, b))[0], parts)
 
     call = functools.partial(_call, kind, shape=shape, groups=groups, reduction=reduction)
     if dtype in (dtypes.U32, dtypes.U64):
@@ -179,17 +181,6 @@ def _reduced(kind: str, x: Value, reducer: Graph, groups: Groups) -> Value:
         return call(x)
     wide = dtypes.F32 if dtypes.is_float(dtype) else dtypes.I32
     return ops.convert(call(ops.convert(x, wide)), dtype)
-
-
-def _folded(stack: Value, reducer: Graph) -> Value:
-    """Reduces the first axis. There is no initial value, so the first element replaces the total."""
-
-    def step(total: Value, started: Value, x: Value, true: Value) -> list[Value]:
-        return [ops.select(started, reducer(total, x)[0], x), true]
-
-    body = ops.scalar_function(step, [stack.dtype, dtypes.BOOL] * 2)
-    inits = [full((), 0, stack.dtype), full((), False, dtypes.BOOL)]
-    return ops.fold([stack, full(stack.shape, True, dtypes.BOOL)], inits, [0], body)[0]
 
 
 @rule("stablehlo.partition_id")

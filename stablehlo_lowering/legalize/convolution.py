@@ -84,9 +84,7 @@ def _channels_first(op: Op, shape: tuple[int, ...]) -> _Convolution:
     if dtypes.is_float(dtype) and dtype != dtypes.F64 and not is_uniform:
         dtype = dtypes.F32
     # HF32 holds every narrower float exactly.
-    allow_hf32 = set(op.attrs.get("precision_config", ())) == {"HIGH"} or all(
-        dtypes.is_float(t) and t.itemsize < 4 for t in operand_types
-    )
+    allow_hf32 = all(dtypes.is_float(t) and t.itemsize < 4 for t in operand_types)
 
     numbers = op["dimension_numbers"]
     x, kernel = (ops.convert(operand, dtype) for operand in op.operands)
@@ -201,7 +199,6 @@ def _from_windows(conv: _Convolution) -> Value:
             (kernel, windows),
             Type((*shape[1:3], shape[0], *shape[3:]), kernel.dtype),
             dot_dimension_numbers=numbers,
-            precision_config=("HIGH" if conv.allow_hf32 else "DEFAULT",) * 2,
         )
         return ops.reshape(ops.transpose(y, (2, 0, 1, *range(3, y.rank))), conv.shape)
 
