@@ -6,7 +6,9 @@ is a table of rules and a call to `rewrite`. What a rule emits is offered to the
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -17,6 +19,7 @@ import numpy as np
 from stablehlo_lowering.dtypes import BOOL, DType
 from stablehlo_lowering.errors import UnsupportedError
 from stablehlo_lowering.location import Location
+from stablehlo_lowering.program import ArrayType
 
 Operand = Union["Value", bool, int, float, complex]
 
@@ -25,12 +28,15 @@ class Type(NamedTuple):
     shape: tuple[int, ...]
     dtype: DType
 
+    def in_program(self) -> ArrayType:
+        return ArrayType("token", ()) if self == TOKEN else ArrayType(self.dtype.name, self.shape)
+
     def __str__(self) -> str:
         return f"{self.dtype.name}[{','.join(map(str, self.shape))}]"
 
 
 # A token orders effects and carries no data, so it is an empty array.
-TOKEN = Type((0,), BOOL)
+TOKEN = Type((0,), np.dtype("V1"))
 
 
 def _operator(name: str, *, reflected: bool = False) -> Callable[[Value, Operand], Value]:
@@ -159,11 +165,14 @@ class Graph:
         trace = _TRACE.get()
         caller = trace.location
         values = dict(zip(self.parameters, arguments, strict=True))
+        uses = Counter(itertools.chain(self.results, *(op.operands for op in self.ops)))
         for op in self.ops:
             trace.location = op.location.called_from(caller)
             regions = [rewrite(region, trace.rules) for region in op.regions]
             results = replay(op, [values[x] for x in op.operands], regions=regions)
-            values.update(zip(op.results, results, strict=True))
+            for old, new in zip(op.results, results, strict=True):
+                values[old] = new
+                trace.uses[new] += uses[old]
         trace.location = caller
         return [values[x] for x in self.results]
 
@@ -186,6 +195,14 @@ class Rules(dict[str, Rule]):
 
         return register
 
+    def then(self, others: Rules) -> Rules:
+        """These rules, and the others for what these keep."""
+
+        def both(first: Rule, second: Rule) -> Rule:
+            return lambda op: first(op) or second(op)
+
+        return Rules(others | self | {x: both(self[x], others[x]) for x in self.keys() & others})
+
 
 @dataclass
 class _Trace:
@@ -193,6 +210,7 @@ class _Trace:
     location: Location
     ops: list[Op] = field(default_factory=list)
     shared: dict[object, Op] = field(default_factory=dict)
+    uses: Counter[Value] = field(default_factory=Counter)
 
 
 _TRACE: ContextVar[_Trace] = ContextVar("trace")
@@ -214,6 +232,10 @@ def emit_many(
     if (twin := trace.shared.get(key)) is not None:
         return twin.results
     op = Op(name, operands, types, attrs, regions, effect, trace.location)
+    if types and not op.effect and all(0 in type_.shape for type_ in types):
+        op = Op("empty", (), types, {}, (), False, trace.location)
+        trace.ops.append(op)
+        return op.results
     rule = trace.rules.get(name) or trace.rules.get("*")
     if rule is not None and (replacement := rule(op)) is not None:
         values = (replacement,) if isinstance(replacement, Value) else replacement
@@ -248,6 +270,11 @@ def replay(
     )
 
 
+def is_used_once(value: Value) -> bool:
+    """Whether, in the graph being rewritten, the operation at hand is the value's only user."""
+    return _TRACE.get().uses[value] <= 1
+
+
 def locate(location: Location) -> None:
     """Sets the source location of the operations emitted next."""
     _TRACE.get().location = location
@@ -275,6 +302,11 @@ def _matched(a: Value, b: Operand) -> tuple[Value, Value]:
     return full(shape, a, a.dtype), full(shape, b, a.dtype)
 
 
+def is_free(op: Op) -> bool:
+    """Whether the operation only names data, and neither computes nor moves any."""
+    return op.name in ("constant", "iota", "view", "reshape")
+
+
 def trace_open(
     function: Callable[..., Iterable[Value]], types: Iterable[Type], rules: Rules | None = None
 ) -> tuple[Graph, list[Value]]:
@@ -295,9 +327,25 @@ def trace_open(
             ops.append(op)
             live.update(dict.fromkeys(op.operands))
     inside = {*parameters, *(x for op in ops for x in op.results)}
-    captured = [x for x in live if x not in inside]
-    graph = Graph((*parameters, *captured), tuple(reversed(ops)), results)
-    if captured:  # The captured values still belong to the outer graph, so take fresh ones.
+    captured: list[Value] = []
+    borrowed: list[Op] = []
+
+    def reach(value: Value) -> None:
+        if value in inside:
+            return
+        inside.add(value)
+        # What costs nothing is repeated inside, where it stays visible to rules and to fusion.
+        if value.op is not None and is_free(value.op):
+            for operand in value.op.operands:
+                reach(operand)
+            borrowed.append(value.op)
+        else:
+            captured.append(value)
+
+    for value in live:
+        reach(value)
+    graph = Graph((*parameters, *captured), (*borrowed, *reversed(ops)), results)
+    if captured or borrowed:  # These still belong to the outer graph, so take fresh ones.
         graph = rewrite(graph, Rules())
     return graph, captured
 

@@ -198,11 +198,9 @@ class _Importer:
         """A reducer or the like. Constants are all that one may capture."""
         types = self._parameters(region.blocks[0])
         graph, captured = trace_open(self._body(region.blocks[0]), types)
-        literals = [ops.literal(x) for x in captured]
-        if any(x is None for x in literals):
+        if captured:
             raise UnsupportedError("jax-npu cannot compile a reducer that captures arrays")
-        arrays = [x for x in literals if x is not None]
-        return trace(lambda *xs: graph(*xs, *map(ops.constant, arrays)), types) if arrays else graph
+        return graph
 
     def _call(self, op: ir.Operation, callee: str, operands: list[Value]) -> Sequence[Value]:
         function = self.function(callee)

@@ -247,9 +247,8 @@ def scalar_function(function: Callable[..., Iterable[Value]], types: Iterable[DT
 
 def matmul(lhs: Value, rhs: Value, dtype: DType, *, allow_hf32: bool = False) -> Value:
     """The library's product of [M, K] and [K, N], or of batches [B, M, K] and [B, K, N]."""
-    return emit(
-        "matmul", (lhs, rhs), Type((*lhs.shape[:-1], rhs.shape[-1]), dtype), hf32=allow_hf32
-    )
+    type_ = Type((*lhs.shape[:-1], rhs.shape[-1]), dtype)
+    return emit("matmul", (lhs, rhs), type_, swapped=(False, False), hf32=allow_hf32)
 
 
 # Control flow. The functions may capture values.

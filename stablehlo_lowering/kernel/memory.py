@@ -5,19 +5,12 @@ There is no scalar store, because two cores that store into one cache line overw
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from stablehlo_lowering.kernel.tile import (
-    Element,
-    Index,
-    Tile,
-    aligned,
-    constant,
-    listed,
-    loop,
-    shaped,
-)
+from stablehlo_lowering.kernel.elements import Element, aligned
+from stablehlo_lowering.kernel.tile import Index, Tile, constant, listed, loop, shaped
 from stablehlo_lowering.kernel.writer import Writer
 
 
@@ -61,24 +54,30 @@ class Buffer:
                 f"linalg.fill ins({value.name} : {value.type}) outs({tile.name} : {tile.type})"
             )
         extent = extent or shape
-        self._copy(self._window(offset, extent, strides), self._part(tile, shape, None, extent))
+        self._copy(self._window(offset, extent, strides), self._part(tile, shape, (), extent))
         return self._as_tile(tile, shape)
 
     def load_rows(
         self,
-        offset_of_row: Callable[[Tile], Index],
-        shape: tuple[int, int],
+        offset_of: Callable[..., Index],
+        shape: tuple[int, ...],
         extent: Sequence[Index],
+        strides: Sequence[Index] = (1,),
     ) -> Tile:
-        """One contiguous DMA for each row. Lanes outside `extent` hold anything."""
-        tile = self._allocate(shape)
+        """One DMA, from `offset_of(*row)`, for each place along the axes that `strides` leaves out.
 
-        def fetch(row: Tile) -> None:
-            part = (1, extent[1])
-            source = self._window(offset_of_row(row), part, (shape[1], 1))
-            self._copy(source, self._part(tile, shape, row, part))
+        Lanes outside `extent` hold anything.
+        """
+        tile, looped = self._allocate(shape), len(shape) - len(strides)
 
-        loop(self.writer, (0, extent[0], 1), fetch, ())
+        def fetch(*row: Tile) -> None:
+            if len(row) < looped:
+                loop(self.writer, (0, extent[len(row)], 1), lambda i: fetch(*row, i), ())
+            else:
+                source = self._window(offset_of(*row), extent[looped:], strides)
+                self._copy(source, self._part(tile, shape, row, extent[looped:]))
+
+        fetch()
         return self._as_tile(tile, shape)
 
     def store(
@@ -140,17 +139,14 @@ class Buffer:
         return _View(self.writer.define(f"memref.alloc() : {result}"), result)
 
     def _part(
-        self, tile: _View, shape: tuple[int, ...], row: Tile | None, extent: Sequence[Index]
+        self, tile: _View, shape: tuple[int, ...], row: Sequence[Tile], extent: Sequence[Index]
     ) -> _View:
-        if row is None and tuple(extent) == shape:
+        if tuple(extent) == shape:
             return tile
-        strides = [1]
-        for size in shape[:0:-1]:
-            strides.insert(0, strides[0] * size)
-        layout = _layout(strides, "" if row is None else ", offset: ?")
-        result = shaped("memref", extent, self.element, layout)
-        corner = listed([0 if row is None else row, *[0] * (len(shape) - 1)])
-        where = f"{corner} {listed(extent)} {[1] * len(shape)} : {tile.type} to {result}"
+        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(row), len(shape))]
+        result = shaped("memref", extent, self.element, _layout(strides, ", offset: ?" * bool(row)))
+        corner, sizes = listed([*row, *[0] * len(extent)]), listed([*[1] * len(row), *extent])
+        where = f"{corner} {sizes} {[1] * len(shape)} : {tile.type} to {result}"
         return _View(self.writer.define(f"memref.subview {tile.name}{where}"), result)
 
     def _copy(self, source: _View, target: _View) -> None:

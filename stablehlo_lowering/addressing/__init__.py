@@ -1,0 +1,1 @@
+"""The arithmetic of addresses: index expressions, iteration domains and views."""

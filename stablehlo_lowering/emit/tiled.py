@@ -1,0 +1,113 @@
+"""The fast emitter: strided windows move by DMA, in tiles of up to three axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from stablehlo_lowering import elementwise, kernel
+from stablehlo_lowering.elementwise import Lanes
+from stablehlo_lowering.emit.emitter import Axes, Block, Emitter
+from stablehlo_lowering.emit.tiling import choose_tile
+from stablehlo_lowering.fusion.expression import Expression
+from stablehlo_lowering.addressing.index import Axis, Index
+from stablehlo_lowering.kernel import Buffer, Tile, aligned
+
+_WIDEST_SKIP = (
+    4  # Up to this stride, loading everything and shuffling beats moving single elements.
+)
+
+
+class TiledEmitter(Emitter):
+    """Each access moves along its own contiguous axis, and is transposed on chip if need be."""
+
+    kind = "tiled"
+
+    def choose_tile(self) -> dict[Axis, int]:
+        return choose_tile(self.body, self.k.target)
+
+    def _dma_order(self, index: Index, axes: Axes) -> Axes:
+        """The axes with the contiguous one last, if there is one."""
+        tangled = self.tangled_axes(index)
+        return tuple(sorted(axes, key=lambda axis: axis not in tangled and index.terms[axis] == 1))
+
+    def load(self, buffer: Buffer, expression: Expression, axes: Axes) -> Lanes:
+        index, dtype = expression.index, expression.value.dtype
+        order = self._dma_order(index, axes)
+        *rows, column = order
+        step = 0 if column in self.tangled_axes(index) else index.terms[column]
+        if step == 0 or step < -_WIDEST_SKIP or (step != 1 and buffer.element == "i64"):
+            return elementwise.widen(self.by_lane(index, axes, buffer.element, buffer.read), dtype)
+        if step == 1:
+            tile = self._fetch(
+                buffer, index, rows, [(self.tile[column], self.extent[column], 1)], column.size
+            )
+        else:
+            tile = self._fetch_strided(buffer, index, rows, column)
+        permutation = [order.index(axis) for axis in axes]
+        return elementwise.widen(tile, dtype).map(lambda x: x.transpose(permutation))
+
+    def _fetch(
+        self,
+        buffer: Buffer,
+        index: Index,
+        rows: Sequence[Axis],
+        inner: Sequence[tuple[int, kernel.Index, kernel.Index]],
+        span: int,
+        shift: kernel.Index = 0,
+    ) -> Tile:
+        """Loads, for each row, `inner` axes of (length, extent, stride) that cover `span` elements."""
+        shape, extent, strides = zip(*inner, strict=True)
+        shape, extent = (*self.shape(rows), *shape), (*(self.extent[x] for x in rows), *extent)
+        # One DMA takes rows only if they follow each other without overlapping.
+        tangled, looped = self.tangled_axes(index), list(rows)
+        while (
+            looped
+            and len(strides) < 3
+            and looped[-1] not in tangled
+            and index.terms[looped[-1]] >= span
+        ):
+            strides, span = (self.coefficient(index, looped.pop()), *strides), 1
+
+        def corner(*row: Tile) -> Tile:
+            return self.address(index, dict(zip(looped, row, strict=True))) + shift
+
+        return buffer.load_rows(corner, shape, extent, strides)
+
+    def _fetch_strided(
+        self, buffer: Buffer, index: Index, rows: Sequence[Axis], column: Axis
+    ) -> Tile:
+        """Loads more than is needed, aligned, and shuffles the wanted lanes together."""
+        step, length, extent = index.terms[column], self.tile[column], self.extent[column]
+        span, lanes = (column.size - 1) * abs(step) + 1, self.k.iota(length)
+        assert isinstance(extent, Tile)
+        if step > _WIDEST_SKIP:
+            pitch = aligned(1, buffer.element)
+            inner = [(length, extent, self.coefficient(index, column)), (pitch, 1, 1)]
+            wide = self._fetch(buffer, index, rows, inner, span)
+            lanes *= pitch
+        else:
+            reach = (extent - 1) * abs(step)
+            inner = [(aligned(length * abs(step), buffer.element), reach + 1, 1)]
+            wide = self._fetch(buffer, index, rows, inner, span, -reach if step < 0 else 0)
+            lanes = lanes * step if step > 0 else (lanes * step + reach.to("i32")).maximum(0)
+        count = math.prod(self.shape(rows))
+        if not rows and len(wide.shape) == 1:
+            return wide.shuffle(lanes)
+        flat = wide.reshape((math.prod(wide.shape),))
+        if not rows:
+            return flat.shuffle(lanes)
+        corners = self.k.iota(count) * (flat.shape[0] // count)
+        lanes = lanes.broadcast((count, length), [1]) + corners.broadcast((count, length), [0])
+        return flat.shuffle(lanes.reshape((count * length,))).reshape((*self.shape(rows), length))
+
+    def store(self, buffer: Buffer, index: Index, block: Block) -> None:
+        order = self._dma_order(index, block.axes)
+        permutation = [block.axes.index(axis) for axis in order]
+        tile = elementwise.narrow(block.lanes.map(lambda x: x.transpose(permutation)))
+        strides = [self.coefficient(index, axis) for axis in order]
+        extent = [self.extent[axis] for axis in order]
+        if index.terms[order[-1]] != 1:  # DMA takes each element from a 32-byte block of its own.
+            tile = tile.broadcast((*tile.shape, aligned(1, tile.element)), range(len(order)))
+            strides, extent = [*strides, 1], [*extent, 1]
+        buffer.store(tile, self.address(index), strides, extent)

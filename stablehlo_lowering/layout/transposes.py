@@ -1,0 +1,82 @@
+"""Sinks transposes through the operations that do not care, until they cancel or must be done.
+
+A channels-last model thereby stays channels-first from one library convolution to the next.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from stablehlo_lowering import elementwise, ops
+from stablehlo_lowering.addressing.domain import flat, row_major_strides
+from stablehlo_lowering.addressing.index import Axis
+from stablehlo_lowering.addressing.strided import axes_for, base, inverse_of, window_of
+from stablehlo_lowering.graph import Op, Rules, Type, Value, replay
+
+RULES = Rules()
+
+Order = tuple[int, ...]
+_SEARCH_DEPTH = 4
+
+
+def _order_in_memory(x: Value) -> Order | None:
+    """The axes from outermost to innermost. None if `x` is not a whole array, but repeats a part."""
+    natural = tuple(range(x.rank))
+    op = base(x).made_by("view")
+    if op is None:
+        return natural
+    if op.operands[0].size < x.size:
+        return None
+    axes = axes_for(x.shape)
+    index = window_of(op)(flat(axes))
+    if inverse_of(base(x)) is None or index.terms.keys() != set(axes):
+        return natural
+    places = row_major_strides(x.shape)
+    long = [axis for axis in natural if x.shape[axis] > 1]
+    ordered = iter(sorted(long, key=lambda a: -index.terms[Axis(places[a], x.shape[a])]))
+    return tuple(next(ordered) if axis in long else axis for axis in natural)
+
+
+def _restored(x: Value, order: Order) -> Value:
+    """`x`, whose axes are in `order`, with them in ascending order."""
+    return ops.transpose(x, sorted(range(x.rank), key=order.__getitem__))
+
+
+def _is_tied_to_argument(x: Value, depth: int = _SEARCH_DEPTH) -> bool:
+    op = base(x).op
+    if op is None:
+        return True
+    return (
+        depth > 0
+        and op.name in elementwise.OPERATIONS
+        and any(_is_tied_to_argument(y, depth - 1) for y in op.operands)
+    )
+
+
+@RULES.rule(*elementwise.OPERATIONS)
+def _elementwise(op: Op) -> Value | None:
+    shape, dtype = op.result.type
+    if len(shape) < 2:
+        return None
+    natural = tuple(range(len(shape)))
+    orders = {x: order for x in op.operands if (order := _order_in_memory(x)) is not None}
+    votes = Counter(order for order in orders.values() if order != natural)
+    if not votes:
+        return None
+    # An update of a parameter keeps the parameter's order, in which it must be stored again.
+    against = [x for x, order in orders.items() if order == natural]
+    order, count = votes.most_common(1)[0]
+    if count < len(against) or any(map(_is_tied_to_argument, against)):
+        return None
+    operands = [ops.transpose(x, order) for x in op.operands]
+    return _restored(replay(op, operands, [Type(operands[0].shape, dtype)])[0], order)
+
+
+@RULES.rule("reduction")
+def _reduction(op: Op) -> Value | None:
+    (x,), axes = op.operands, op["axes"]
+    order = _order_in_memory(x)
+    if order is None or order == tuple(range(x.rank)):
+        return None
+    total = ops.reduce(ops.transpose(x, order), op["kind"], [order.index(axis) for axis in axes])
+    return _restored(total, tuple(axis for axis in order if axis not in axes))

@@ -1,0 +1,72 @@
+"""Reductions. Those that the vector unit has are recognised; any other body becomes a fold."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from stablehlo_lowering import dtypes, ops
+from stablehlo_lowering.graph import Graph, Op, Value
+from stablehlo_lowering.legalize.regions import scalar_region
+from stablehlo_lowering.legalize.rules import rule
+
+
+@rule("stablehlo.reduce")
+def _reduce(op: Op) -> Sequence[Value]:
+    count = len(op.results)
+    (body,), axes = op.regions, op["dimensions"]
+    # The body may accumulate in a wider type than the operands have.
+    xs = [ops.convert(x, y.dtype) for x, y in zip(op.operands[:count], op.results, strict=True)]
+    inits = [ops.convert(x, y.dtype) for x, y in zip(op.operands[count:], op.results, strict=True)]
+    shape = [n for axis, n in enumerate(xs[0].shape) if axis not in axes]
+    if xs[0].size == 0:
+        return [ops.full(shape, init, init.dtype) for init in inits]
+    if (kind := ops.reduction_kind(body)) is not None:
+        return [_from(inits[0], kind, ops.reduce(xs[0], kind, axes))]
+    if (kind := _extreme_with_position(body)) and _starts_from_nothing(xs, inits, kind):
+        return _find_extreme(xs[0], xs[1], kind, axes)
+    return ops.fold(xs, inits, axes, scalar_region(op))
+
+
+def _from(init: Value, kind: str, total: Value) -> Value:
+    known = ops.splat_value(init)
+    if known is not None and known == total.dtype.type(ops.identity(kind, total.dtype)):
+        return total
+    return ops.apply(kind, total, init)
+
+
+def _spelled(value: Value, body: Graph) -> str:
+    if value.op is None:
+        return "aibj"[body.parameters.index(value)]
+    operands = " ".join(_spelled(x, body) for x in value.op.operands)
+    return f"{value.op.attrs.get('direction', value.op.name)}({operands})"
+
+
+def _extreme_with_position(body: Graph) -> str | None:
+    """Recognises JAX's argmax and argmin: the first of the extreme values wins, and so does NaN."""
+    if len(body.results) != 2 or len(body.ops) > 9:
+        return None
+    found = [_spelled(x, body) for x in body.results]
+    for kind, direction in ("maximum", "GT"), ("minimum", "LT"):
+        wins = f"or({direction}(a b) NE(a a))"
+        if found == [f"select({wins} a b)", f"select(or({wins} and(EQ(a b) LT(i j))) i j)"]:
+            return kind
+    return None
+
+
+def _starts_from_nothing(xs: Sequence[Value], inits: Sequence[Value], kind: str) -> bool:
+    """Whether the positions count from 0, and the initial pair therefore never matters."""
+    positions = xs[1]
+    while (op := positions.made_by("view", "convert")) and not any(op.attrs.get("starts", ())):
+        positions = op.operands[0]
+    value, position = map(ops.splat_value, inits)
+    counts = positions.made_by("iota") is not None
+    return counts and position == 0 and value == xs[0].dtype.type(ops.identity(kind, xs[0].dtype))
+
+
+def _find_extreme(x: Value, positions: Value, kind: str, axes: Sequence[int]) -> list[Value]:
+    extreme = ops.reduce(x, kind, axes)
+    found = x.eq(ops.broadcast(extreme, x.shape, [a for a in range(x.rank) if a not in axes]))
+    if dtypes.is_float(x.dtype):
+        found |= x.ne(x)
+    candidates = ops.select(found, positions, dtypes.highest(positions.dtype))
+    return [extreme, ops.reduce(candidates, "minimum", axes)]

@@ -1,0 +1,48 @@
+"""The compiler, top to bottom."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from stablehlo_lowering import linear_algebra
+from stablehlo_lowering.describe import describe
+from stablehlo_lowering.dump import Dump
+from stablehlo_lowering.frontend import read_module
+from stablehlo_lowering.importer import import_module
+from stablehlo_lowering.layout import assign_layouts
+from stablehlo_lowering.legalize import has_rule, legalize
+from stablehlo_lowering.plan import plan
+from stablehlo_lowering.program import Program
+from stablehlo_lowering.simplify import simplify
+from stablehlo_lowering.target import Target
+from stablehlo_lowering.toolchain import KernelCompiler
+
+
+def compile_module(
+    code: bytes, options: bytes, target: Target, compiler: KernelCompiler, dump_dir: Path | None
+) -> Program:
+    """Compiles what `PJRT_Client_Compile` receives: a StableHLO artifact and its options."""
+    # Deserialize, and cut a sharded program down to what one device runs.
+    source = read_module(code, options)
+    dump = Dump(dump_dir, source.name)
+    dump.stage("stablehlo", source.module.__str__)
+
+    # Inline calls into a graph of our own.
+    graph = import_module(source.module, has_rule, linear_algebra.EXPANSIONS)
+
+    # Rewrite every operation into the core that the rest understands.
+    graph = legalize(graph)
+    dump.stage("legalized", graph.__str__)
+
+    # Fold constants, compose views, find counted loops.
+    graph = simplify(graph)
+    dump.stage("simplified", graph.__str__)
+
+    # Cancel transposes, fold them and biases into library calls, split long reductions.
+    graph = assign_layouts(graph, target)
+    dump.stage("laid-out", graph.__str__)
+
+    # Fuse, schedule, place arrays in memory, and emit and compile the kernels.
+    program = plan(graph, source, target, compiler, dump)
+    dump.stage("program", lambda: describe(program))
+    return program
