@@ -12,6 +12,9 @@ namespace ascend_simulator {
 inline constexpr std::size_t kBufferBytes = 192 * 1024;
 inline constexpr std::size_t kBlockBytes = 32;
 
+// What a launch is assumed to cost: the least that the vendor has measured for any kernel.
+inline constexpr double kLaunchSeconds = 3e-6;
+
 struct Chip {
   std::string_view soc;
   int cube_cores;

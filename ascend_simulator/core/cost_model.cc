@@ -6,7 +6,6 @@ namespace ascend_simulator {
 namespace {
 
 // docs/simulator.md says which of these figures the vendor publishes, and which are assumed.
-constexpr double kLaunchSeconds = 3e-6;
 constexpr double kGiB = 1 << 30;
 constexpr double kLoadBytesPerSecond = 101 * kGiB;  // For one core.
 constexpr double kStoreBytesPerSecond = 188 * kGiB;

@@ -1,0 +1,34 @@
+// What ascend_simulator/control.py sets: the machine that is simulated, and faults to inject.
+
+#ifndef ASCEND_SIMULATOR_ACL_CONTROL_H_
+#define ASCEND_SIMULATOR_ACL_CONTROL_H_
+
+#include <atomic>
+#include <string>
+
+#include "ascend_simulator/core/kernel.h"
+
+namespace ascend_simulator {
+
+inline constexpr int kMaxDevices = 64;
+
+struct Machine {
+  std::atomic<const Chip*> chip{FindChip("Ascend910B4")};
+  std::atomic<int> device_count{1};
+  // Poisons fresh memory, and holds work back until somebody waits for it.
+  std::atomic<bool> checking{false};
+  std::atomic<uint64_t> iteration_limit{Launch().iteration_limit};
+};
+
+inline Machine machine;
+
+std::string BlasPath();
+
+enum class Fault { kOutOfMemory, kDeviceFault, kExecutorReuse, kCount };
+
+// Counts one occasion for `fault`, and says whether it strikes now.
+bool Strikes(Fault fault);
+
+}  // namespace ascend_simulator
+
+#endif  // ASCEND_SIMULATOR_ACL_CONTROL_H_

@@ -1,0 +1,27 @@
+// Devices. Each has only its default context, so a context is a device.
+
+#ifndef ASCEND_SIMULATOR_ACL_DEVICE_H_
+#define ASCEND_SIMULATOR_ACL_DEVICE_H_
+
+#include <atomic>
+#include <cstdint>
+
+#include "ascend_simulator/acl/control.h"
+
+namespace ascend_simulator {
+
+struct Device {
+  int id() const;
+
+  std::atomic<int> streams{0};
+  std::atomic<int> events{0};
+  std::atomic<bool> reaches[kMaxDevices] = {};  // Peer access is one-way.
+  alignas(64) char hardware_sync_area[64] = {};
+};
+
+// The device of the calling thread's context.
+Device& CurrentDevice();
+
+}  // namespace ascend_simulator
+
+#endif  // ASCEND_SIMULATOR_ACL_DEVICE_H_

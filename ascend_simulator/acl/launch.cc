@@ -1,0 +1,110 @@
+// Loads kernel binaries and launches them.
+
+#include <memory>
+#include <vector>
+
+#include "ascend_simulator/acl/handles.h"
+#include "ascend_simulator/acl/memory.h"
+#include "ascend_simulator/acl/stream.h"
+#include "ascend_simulator/core/kernel.h"
+
+namespace ascend_simulator {
+namespace {
+
+constexpr uint32_t kMaxBlocks = 65535;
+
+struct Function {
+  static constexpr const char* kKind = "function";
+  static constexpr int kBadHandle = ACL_ERROR_RT_INVALID_HANDLE;
+
+  Function(const Device& device, const void* binary, size_t size)
+      : device(device), kernel(binary, size) {}
+
+  const Device& device;
+  const Kernel kernel;
+};
+
+struct LoadedBinary {
+  static constexpr const char* kKind = "binary";
+  static constexpr int kBadHandle = ACL_ERROR_RT_INVALID_HANDLE;
+
+  Function* entry;
+};
+
+void CheckOptions(const aclrtBinaryLoadOptions& options) {
+  for (size_t i = 0; i < options.numOpt; ++i) {
+    const aclrtBinaryLoadOption& option = (&Pointee(options.options))[i];
+    Require(option.type != ACL_RT_BINARY_LOAD_OPT_MAGIC ||
+                option.value.magic == ACL_RT_BINARY_MAGIC_ELF_VECTOR_CORE,
+            ACL_ERROR_RT_FEATURE_NOT_SUPPORT, "only vector kernels are simulated");
+  }
+}
+
+}  // namespace
+
+ASCEND_EXPORT aclError aclrtBinaryLoadFromData(const void* data, size_t size,
+                                               const aclrtBinaryLoadOptions* options,
+                                               aclrtBinHandle* handle) {
+  return Enter(kAcl, __func__, [&] {
+    const Device& device = CurrentDevice();
+    aclrtBinHandle& loaded = Pointee(handle);
+    Require(data && size, ACL_ERROR_RT_PARAM_INVALID, "the binary is empty");
+    if (options) CheckOptions(*options);
+    try {
+      Function* entry = Handles<Function>::Add(std::make_shared<Function>(device, data, size));
+      loaded = Handles<LoadedBinary>::Add(std::make_shared<LoadedBinary>(LoadedBinary{entry}));
+    } catch (const InvalidBinary& error) {
+      Refuse(ACL_ERROR_RT_PARAM_INVALID, error.what());
+    }
+  });
+}
+
+ASCEND_EXPORT aclError aclrtBinaryGetFunction(const aclrtBinHandle binary, const char* name,
+                                              aclrtFuncHandle* function) {
+  return Enter(kAcl, __func__, [&] {
+    Function* entry = Handles<LoadedBinary>::Get(binary)->entry;
+    Require(entry->kernel.name() == &Pointee(name), ACL_ERROR_RT_PARAM_INVALID, "the binary holds ",
+            entry->kernel.name(), ", not ", name);
+    Pointee(function) = entry;
+  });
+}
+
+ASCEND_EXPORT aclError aclrtLaunchKernelWithHostArgs(aclrtFuncHandle function_handle,
+                                                     uint32_t blocks, aclrtStream stream_handle,
+                                                     aclrtLaunchKernelCfg* config, void* host_args,
+                                                     size_t args_size,
+                                                     aclrtPlaceHolderInfo* /*placeholders*/,
+                                                     size_t placeholder_count) {
+  return Enter(kAcl, __func__, [&] {
+    const auto stream = Stream::InCurrentContext(stream_handle);
+    const Function* function = Handles<Function>::Get(function_handle).get();  // Never unloaded.
+    const Kernel& kernel = function->kernel;
+    Require(&function->device == &stream->device, ACL_ERROR_RT_PARAM_INVALID, kernel.name(),
+            " was loaded on another device");
+    Require(!config && placeholder_count == 0, ACL_ERROR_RT_FEATURE_NOT_SUPPORT,
+            "launch attributes and placeholders are not simulated");
+    Require(0 < blocks && blocks <= kMaxBlocks, ACL_ERROR_RT_PARAM_INVALID,
+            "a launch takes from 1 to ", kMaxBlocks, " blocks, not ", blocks);
+    Require(host_args && args_size >= kernel.argument_bytes(), ACL_ERROR_RT_PARAM_INVALID,
+            kernel.name(), " takes ", kernel.argument_bytes(), " bytes of arguments, not ",
+            args_size);
+
+    const char* begin = static_cast<const char*>(host_args);
+    stream->Submit([function, blocks, arguments = std::vector<char>(begin, begin + args_size)] {
+      if (Strikes(Fault::kDeviceFault)) {
+        throw KernelFault("device fault in " + function->kernel.name() + " (injected)");
+      }
+      Launch launch;
+      launch.blocks = blocks;
+      launch.arguments = arguments.data();
+      launch.argument_bytes = arguments.size();
+      launch.checking = machine.checking;
+      launch.chip = machine.chip;
+      launch.iteration_limit = machine.iteration_limit;
+      function->kernel.Run(
+          launch, [&](uintptr_t address) { return AllocationAt(function->device, address); });
+    });
+  });
+}
+
+}  // namespace ascend_simulator

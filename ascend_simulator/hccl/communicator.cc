@@ -1,0 +1,116 @@
+#include "ascend_simulator/hccl/communicator.h"
+
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+#include <random>
+
+#include "ascend_simulator/acl/handles.h"
+#include "ascend_simulator/acl/stream.h"
+
+namespace ascend_simulator {
+namespace {
+
+constexpr uint32_t kMaxRanks = 1024;
+constexpr size_t kNameLength = 32;
+
+// A card waits 1836 s for a collective, which on one machine is no better than a hang.
+constexpr Mesh::Seconds kConnectTimeout{120}, kExecutionTimeout{300};
+
+Mesh::Seconds Timeout(const char* variable, Mesh::Seconds otherwise) {
+  const char* setting = std::getenv(variable);
+  if (!setting) return otherwise;
+  char* end;
+  const long long seconds = std::strtoll(setting, &end, 10);
+  Require(end != setting && !*end && 0 <= seconds && seconds <= INT32_MAX, HCCL_E_PARA, variable,
+          " must be a whole number of seconds, not '", setting, "'");
+  return Mesh::Seconds(seconds ? seconds : INT32_MAX);  // 0 is for ever.
+}
+
+}  // namespace
+
+Communicator::Communicator(const std::string& name, int size, int rank)
+    : device_(CurrentDevice()),
+      timeout_(Timeout("HCCL_EXEC_TIMEOUT", kExecutionTimeout)),
+      mesh_(name, size, rank, Timeout("HCCL_CONNECT_TIMEOUT", kConnectTimeout)) {}
+
+void Communicator::Submit(HcclComm handle, aclrtStream stream_handle, std::vector<Range> buffers,
+                          std::function<void(Communicator&)> work) {
+  const auto self = Handles<Communicator>::Get(handle);
+  const auto stream = Stream::InCurrentContext(stream_handle);
+  Require(&stream->device == &self->device_, HCCL_E_PARA,
+          "the communicator and the stream are of different devices");
+  const auto check_buffers = [self, buffers = std::move(buffers)] {
+    for (const Range& buffer : buffers) {
+      RequireOnDevice(self->device_, buffer, "a collective's buffer", HCCL_E_PARA);
+    }
+  };
+  check_buffers();
+  stream->Submit([self, check_buffers, work = std::move(work)] {
+    try {
+      check_buffers();
+      work(*self);
+    } catch (...) {
+      self->Leave();
+      throw;
+    }
+  });
+}
+
+void Communicator::Agree(const std::vector<Agreement>& agreements) {
+  using Text = std::array<char, 96>;
+  std::vector<Text> texts(agreements.size());
+  std::vector<Message> messages;
+  for (size_t i = 0; i < agreements.size(); ++i) {
+    agreements[i].call.copy(texts[i].data(), sizeof(Text) - 1);
+    messages.push_back({agreements[i].states, agreements[i].peer, texts[i].data(), sizeof(Text)});
+  }
+  Exchange(std::move(messages));
+  for (size_t i = 0; i < agreements.size(); ++i) {
+    texts[i].back() = '\0';
+    Require(agreements[i].call == texts[i].data(), HCCL_E_PARA, "mismatched collectives: rank ",
+            rank(), " is in ", agreements[i].call, ", but rank ", agreements[i].peer, " is in ",
+            texts[i].data());
+  }
+}
+
+void Communicator::AgreeWithAll(const std::string& call) {
+  std::vector<Agreement> agreements;
+  for (const bool states : {true, false}) {
+    for (int peer = 0; peer < size(); ++peer) {
+      if (peer != rank()) agreements.push_back({states, peer, call});
+    }
+  }
+  Agree(agreements);
+}
+
+// The root info is a random name under which the ranks find each other.
+ASCEND_EXPORT HcclResult HcclGetRootInfo(HcclRootInfo* root) {
+  return HcclResult(Enter(kHccl, __func__, [&] {
+    CurrentDevice();
+    HcclRootInfo& info = Pointee(root, HCCL_E_PTR) = {};
+    std::random_device random;
+    for (size_t i = 0; i < kNameLength; i += 8)
+      std::snprintf(info.internal + i, 9, "%08x", random());
+  }));
+}
+
+ASCEND_EXPORT HcclResult HcclCommInitRootInfo(uint32_t size, const HcclRootInfo* root,
+                                              uint32_t rank, HcclComm* communicator) {
+  return HcclResult(Enter(kHccl, __func__, [&] {
+    HcclComm& created = Pointee(communicator, HCCL_E_PTR);
+    const std::string name(Pointee(root, HCCL_E_PTR).internal, kNameLength);
+    Require(name.find_first_not_of("0123456789abcdef") == name.npos, HCCL_E_PARA,
+            "the root info is not from HcclGetRootInfo");
+    Require(rank < size && size <= kMaxRanks, HCCL_E_PARA, "there can be no rank ", rank, " of ",
+            size);
+    created = Handles<Communicator>::Add(std::make_shared<Communicator>(name, size, rank));
+  }));
+}
+
+ASCEND_EXPORT HcclResult HcclCommDestroy(HcclComm communicator) {
+  return HcclResult(
+      Enter(kHccl, __func__, [&] { Handles<Communicator>::Remove(communicator)->Leave(); }));
+}
+
+}  // namespace ascend_simulator

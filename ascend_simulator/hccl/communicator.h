@@ -1,0 +1,53 @@
+// One rank's end of a communicator.
+
+#ifndef ASCEND_SIMULATOR_HCCL_COMMUNICATOR_H_
+#define ASCEND_SIMULATOR_HCCL_COMMUNICATOR_H_
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "ascend_simulator/acl/memory.h"
+#include "ascend_simulator/hccl/mesh.h"
+
+namespace ascend_simulator {
+
+// What this rank and `peer` must both be doing, in words. Each one that a rank `states` is compared
+// with the next one that its peer expects.
+struct Agreement {
+  bool states;
+  int peer;
+  std::string call;
+};
+
+class Communicator {
+ public:
+  static constexpr const char* kKind = "communicator";
+  static constexpr int kBadHandle = HCCL_E_PTR;
+
+  Communicator(const std::string& name, int size, int rank);
+
+  int size() const { return mesh_.size(); }
+  int rank() const { return mesh_.rank(); }
+
+  // Runs `work`, which accesses `buffers`, on the stream. If it fails, this rank leaves, so that
+  // its peers fail too instead of waiting.
+  static void Submit(HcclComm handle, aclrtStream stream, std::vector<Range> buffers,
+                     std::function<void(Communicator&)> work);
+
+  // Throws if a peer is making another call, where a card would hang or mix up the data.
+  void Agree(const std::vector<Agreement>& agreements);
+  void AgreeWithAll(const std::string& call);
+
+  void Exchange(std::vector<Message> messages) { mesh_.Exchange(std::move(messages), timeout_); }
+  void Leave() { mesh_.Leave(); }
+
+ private:
+  const Device& device_;
+  const Mesh::Seconds timeout_;
+  Mesh mesh_;
+};
+
+}  // namespace ascend_simulator
+
+#endif  // ASCEND_SIMULATOR_HCCL_COMMUNICATOR_H_
