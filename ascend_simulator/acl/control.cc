@@ -15,7 +15,7 @@ struct Injection {
   std::atomic<int64_t> strikes{0};
 };
 
-Injection injections[static_cast<int>(Fault::kCount)];
+Injection injections[static_cast<int>(InjectedFault::kCount)];
 
 std::mutex blas_path_mutex;
 std::string& blas_path = *new std::string;
@@ -27,7 +27,7 @@ std::string BlasPath() {
   return blas_path;
 }
 
-bool Strikes(Fault fault) {
+bool Strikes(InjectedFault fault) {
   Injection& injection = injections[static_cast<int>(fault)];
   return injection.strikes > 0 && injection.spared-- <= 0 && injection.strikes-- > 0;
 }

@@ -24,10 +24,10 @@ inline Machine machine;
 
 std::string BlasPath();
 
-enum class Fault { kOutOfMemory, kDeviceFault, kExecutorReuse, kCount };
+enum class InjectedFault { kOutOfMemory, kDeviceFault, kExecutorReuse, kCount };
 
 // Counts one occasion for `fault`, and says whether it strikes now.
-bool Strikes(Fault fault);
+bool Strikes(InjectedFault fault);
 
 }  // namespace ascend_simulator
 

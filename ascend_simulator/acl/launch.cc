@@ -91,7 +91,7 @@ ASCEND_EXPORT aclError aclrtLaunchKernelWithHostArgs(aclrtFuncHandle function_ha
 
     const char* begin = static_cast<const char*>(host_args);
     stream->Submit([function, blocks, arguments = std::vector<char>(begin, begin + args_size)] {
-      if (Strikes(Fault::kDeviceFault)) {
+      if (Strikes(InjectedFault::kDeviceFault)) {
         throw KernelFault("device fault in " + function->kernel.name() + " (injected)");
       }
       Launch launch;

@@ -167,7 +167,7 @@ ASCEND_EXPORT aclError aclrtMalloc(void** address, size_t size, aclrtMemMallocPo
     const Device& device = CurrentDevice();
     void*& data = Pointee(address);
     Require(size > 0, ACL_ERROR_RT_PARAM_INVALID, "the size is 0");
-    Require(!Strikes(Fault::kOutOfMemory), ACL_ERROR_RT_MEMORY_ALLOCATION,
+    Require(!Strikes(InjectedFault::kOutOfMemory), ACL_ERROR_RT_MEMORY_ALLOCATION,
             "out of memory (injected)");
     data = heap.Allocate(device, size);
     Poison(data, size);

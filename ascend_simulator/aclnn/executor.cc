@@ -119,7 +119,8 @@ ASCEND_EXPORT aclnnStatus aclSetAclOpExecutorRepeatable(aclOpExecutor* handle) {
   constexpr Library kWithInnerErrors{kAclnn.first_code, kAclnn.last_code, ACLNN_ERR_INNER};
   return Enter(kWithInnerErrors, __func__, [&] {
     const auto executor = Handles<aclOpExecutor>::Get(handle);
-    Require(!Strikes(Fault::kExecutorReuse), ACLNN_ERR_INNER, "unrepeatable executor (injected)");
+    Require(!Strikes(InjectedFault::kExecutorReuse), ACLNN_ERR_INNER,
+            "unrepeatable executor (injected)");
     executor->repeatable = true;
   });
 }
