@@ -180,7 +180,7 @@ class Graph:
         return "\n".join(_lines(self, {}))
 
 
-Rule = Callable[[Op], Union[Value, Sequence[Value], None]]
+Rule = Callable[[Op], Value | Sequence[Value] | None]
 
 
 class Rules(dict[str, Rule]):

@@ -24,6 +24,7 @@ from stablehlo_lowering.graph import (
     Rules,
     Type,
     Value,
+    constant,
     emit_many,
     locate,
     trace,
@@ -211,7 +212,7 @@ class _Importer:
         name = op.name
         if name == "stablehlo.constant":
             array = _dense(op.attributes["value"])
-            return [ops.full(self._type(op.result.type).shape, ops.constant(array), array.dtype)]
+            return [ops.full(self._type(op.result.type).shape, constant(array), array.dtype)]
         if name in _TRANSPARENT:
             return operands
         if name in _WRAPPERS:

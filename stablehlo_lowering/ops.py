@@ -18,7 +18,6 @@ from stablehlo_lowering.graph import (
     Operand,
     Type,
     Value,
-    constant,
     emit,
     emit_many,
     full,

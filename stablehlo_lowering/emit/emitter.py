@@ -8,10 +8,10 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from stablehlo_lowering import dtypes, elementwise, kernel, ops
-from stablehlo_lowering.elementwise import Lanes
 from stablehlo_lowering.addressing.domain import kept
-from stablehlo_lowering.fusion.expression import REDUCING, Body, Expression, Store
 from stablehlo_lowering.addressing.index import Atom, Axis, Digit, Dynamic, Index, axes_of
+from stablehlo_lowering.elementwise import Lanes
+from stablehlo_lowering.fusion.expression import REDUCING, Body, Expression, Store
 from stablehlo_lowering.graph import Value
 from stablehlo_lowering.kernel import Buffer, KernelBuilder, Tile
 

@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 
 from stablehlo_lowering import elementwise, kernel
+from stablehlo_lowering.addressing.index import Axis, Index
 from stablehlo_lowering.elementwise import Lanes
 from stablehlo_lowering.emit.emitter import Axes, Block, Emitter
 from stablehlo_lowering.emit.tiling import choose_tile
 from stablehlo_lowering.fusion.expression import Expression
-from stablehlo_lowering.addressing.index import Axis, Index
 from stablehlo_lowering.kernel import Buffer, Tile, aligned
 
 _WIDEST_SKIP = (

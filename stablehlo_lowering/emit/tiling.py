@@ -9,8 +9,8 @@ from collections import Counter
 
 from stablehlo_lowering import elementwise
 from stablehlo_lowering.addressing.domain import kept, size_of
-from stablehlo_lowering.fusion.expression import REDUCING, Body, Expression
 from stablehlo_lowering.addressing.index import Axis, Dynamic, Index, axes_of
+from stablehlo_lowering.fusion.expression import REDUCING, Body, Expression
 from stablehlo_lowering.kernel import aligned
 from stablehlo_lowering.target import Target
 

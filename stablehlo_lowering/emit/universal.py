@@ -1,11 +1,11 @@
 """The emitter that takes anything: scalar code fetches, vector code computes, DMA stores."""
 
 from stablehlo_lowering import elementwise
+from stablehlo_lowering.addressing.domain import kept
+from stablehlo_lowering.addressing.index import Axis, Index
 from stablehlo_lowering.elementwise import Lanes
 from stablehlo_lowering.emit.emitter import Axes, Block, Emitter
-from stablehlo_lowering.addressing.domain import kept
 from stablehlo_lowering.fusion.expression import Expression
-from stablehlo_lowering.addressing.index import Axis, Index
 from stablehlo_lowering.kernel import Buffer
 
 _BYTES_PER_LANE = 768  # Room for the longest fusion, with nothing reused.

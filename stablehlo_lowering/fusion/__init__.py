@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
+from stablehlo_lowering.addressing.strided import base
 from stablehlo_lowering.fusion.expression import lower
 from stablehlo_lowering.fusion.groups import Group
 from stablehlo_lowering.fusion.members import Member, Members
 from stablehlo_lowering.fusion.roots import TINY, fill_byte, is_inlinable, read_from_memory, ties_of
-from stablehlo_lowering.addressing.strided import base
 from stablehlo_lowering.fusion.task import Task
 from stablehlo_lowering.graph import Graph, Op, Value
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from stablehlo_lowering.addressing import domain as domains
 from stablehlo_lowering.addressing.domain import Domain
+from stablehlo_lowering.addressing.strided import Strided, base, inverse_of, window_of
 from stablehlo_lowering.fusion.expression import REDUCING, Body, Piece, lower
 from stablehlo_lowering.fusion.roots import TINY, choose_roots, is_inlinable, weight_of
-from stablehlo_lowering.addressing.strided import Strided, base, inverse_of, window_of
 from stablehlo_lowering.graph import Graph, Op, Value
 
 

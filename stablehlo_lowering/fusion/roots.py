@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from stablehlo_lowering import elementwise, ops
-from stablehlo_lowering.fusion.expression import REDUCING
 from stablehlo_lowering.addressing.strided import base, window_of
+from stablehlo_lowering.fusion.expression import REDUCING
 from stablehlo_lowering.graph import Graph, Op, Value
 
 # Weights count vector calls, which drive both a kernel's compile time and its use of the buffer.

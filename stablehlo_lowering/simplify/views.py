@@ -54,7 +54,7 @@ def _view(op: Op) -> Value | None:
             return strided_view(inner.operands[0], both, shape)
     if (join := x.made_by("join")) is not None and (piece := _within_piece(join, window)):
         return strided_view(*piece, shape)
-    if (array := ops.literal(x)) is not None and op.result.size <= x.size:
+    if (array := ops.literal(x)) is not None and x.rank and op.result.size <= x.size:
         strides = [stride * array.itemsize for _, stride in window.runs]
         picked = np.lib.stride_tricks.as_strided(
             array.ravel()[window.offset :], window.shape, strides
