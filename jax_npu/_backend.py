@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 from jax_npu import _cann, _jax_internals, _runtime
+from pjrt_plugin import _plugin
 
 
 def initialize() -> None:
@@ -39,7 +40,6 @@ def _make_client() -> Any:
 @functools.cache
 def _start_plugin() -> _runtime.Runtime:
     from jax_npu._compilation import Compiler
-    from pjrt_plugin import _plugin
 
     runtime = _runtime.start()
     compiler = Compiler(runtime)

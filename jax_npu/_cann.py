@@ -43,7 +43,7 @@ _VERSION_FILES = (
 
 @dataclass(frozen=True)
 class Installation:
-    """`version` is None if the installation does not say; missing symbols then refuse an old one."""
+    """`version` is None if no file states it; an old release then fails for lack of a symbol."""
 
     root: Path
     version: str | None

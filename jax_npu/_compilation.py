@@ -150,8 +150,8 @@ class Compiler:
 def _device_ids(assignment: bytes) -> list[int]:
     """Reads a `DeviceAssignmentProto` of one replica, whose ids jaxlib does not expose.
 
-    It is all varints: two counts with their tags, then for each partition a tag and a length, another
-    tag and length, and the id.
+    It is all varints: two counts with their tags, then for each partition two pairs of tag and
+    length, and the id.
     """
     numbers, value, shift = [], 0, 0
     for byte in assignment:

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import jax_npu
 from jax_npu import _cann
 from jax_npu._settings import Settings
+from pjrt_plugin import _plugin
 
 if TYPE_CHECKING:
     from stablehlo_lowering.toolchain import LastStep
@@ -59,17 +61,26 @@ def choose() -> tuple[bool, str]:
 @functools.cache
 def start() -> Runtime:
     """ACL starts once in a process, so later changes to the environment have no effect."""
+    settings = Settings.from_environment()
+    uses_cann, reason = choose()
+    return _start_cann(settings, reason) if uses_cann else _start_simulator(settings)
+
+
+def _start_simulator(settings: Settings) -> Runtime:
     import ascend_simulator
     from ascend_simulator import control
-    from pjrt_plugin import _plugin
 
-    settings = Settings.from_environment(control.SOCS)
-    uses_cann, reason = choose()
-    if not uses_cann:
+    try:
         control.configure(soc=settings.soc, device_count=settings.device_count)
-        libraries = [str(ascend_simulator.library_path())]
-        return Runtime(settings, None, *_plugin.open_runtime(libraries, settings.memory_limit))
+    except ValueError as error:
+        if settings.soc in control.socs():
+            raise
+        raise ValueError(f"JAX_NPU_SOC: {error}") from None
+    libraries = [str(ascend_simulator.library_path())]
+    return Runtime(settings, None, *_plugin.open_runtime(libraries, settings.memory_limit))
 
+
+def _start_cann(settings: Settings, reason: str) -> Runtime:
     cann = _cann.find_installation()
     try:
         soc, cores = _plugin.open_runtime(list(map(str, cann.libraries)), settings.memory_limit)
@@ -78,6 +89,6 @@ def start() -> Runtime:
             f"CANN at {cann.root} is needed because {reason}, but cannot start: {error}."
             f" {_cann.REMEDY}"
         ) from None
-    if soc not in control.SOCS:
-        raise RuntimeError(f"jax-npu supports {', '.join(control.SOCS)}, but this card is {soc}")
+    if not re.match(r"Ascend910(B\d|_93)", soc):
+        raise RuntimeError(f"jax-npu supports Ascend 910B and 910_93 chips, but this is an {soc}")
     return Runtime(settings, cann, soc, cores)

@@ -20,13 +20,13 @@ class Settings:
     dump_dir: Path | None
 
     @classmethod
-    def from_environment(cls, socs: Collection[str]) -> Settings:
-        """An empty variable counts as unset. `socs` are the chips that can be simulated."""
+    def from_environment(cls) -> Settings:
+        """An empty variable counts as unset."""
         user_cache = _path("XDG_CACHE_HOME") or Path(os.path.expanduser("~/.cache"))
         return cls(
             runtime=_choice("JAX_NPU_RUNTIME", ("auto", "cann", "simulator")) or "auto",
             device_count=_count("JAX_NPU_DEVICE_COUNT", "devices", MAX_SIMULATED_DEVICES) or 1,
-            soc=_choice("JAX_NPU_SOC", socs) or "Ascend910B4",
+            soc=os.environ.get("JAX_NPU_SOC") or "Ascend910B4",
             memory_limit=_count("JAX_NPU_MEMORY_LIMIT", "bytes", 2**63 - 1),
             cache_dir=_path("JAX_NPU_CACHE_DIR") or user_cache / "jax-npu",
             dump_dir=_path("JAX_NPU_DUMP_DIR"),

@@ -18,8 +18,8 @@ void Transfer(Device& device, void* to, const void* from, size_t size, aclrtMemc
 
 void CopyBetween(Device& source, const char* from, Device& target, char* to, size_t size) {
   if (size == 0) return;
-  source.context.Activate();
-  if (source.Reaches(target)) {
+  if (Runtime::Get().Connect(source, target)) {
+    source.context.Activate();
     CANN_CALL(aclrtMemcpyAsync, to, size, from, size, ACL_MEMCPY_DEVICE_TO_DEVICE,
               source.context.stream());
     return source.context.Synchronize();

@@ -46,16 +46,6 @@ void* Device::Workspace(size_t size) {
   return workspace_->data;
 }
 
-bool Device::Reaches(Device& peer) {
-  if (&peer == this) return true;
-  const int ordinal = peer.context.ordinal();
-  if (const auto known = reaches_.find(ordinal); known != reaches_.end()) return known->second;
-  int32_t possible = 0;
-  CANN_CALL(aclrtDeviceCanAccessPeer, &possible, context.ordinal(), ordinal);
-  if (possible) CANN_CALL(aclrtDeviceEnablePeerAccess, ordinal, 0);
-  return reaches_[ordinal] = possible != 0;
-}
-
 Runtime& Runtime::Open(const std::vector<std::string>& libraries,
                        std::optional<size_t> memory_limit) {
   if (runtime != nullptr) return *runtime;
@@ -88,6 +78,24 @@ Runtime& Runtime::Get() {
     throw Error(Code::kFailedPrecondition, "This plugin must be started by the jax_npu package");
   }
   return *runtime;
+}
+
+bool Runtime::Connect(Device& first, Device& second) {
+  const int ordinals[2] = {first.context.ordinal(), second.context.ordinal()};
+  if (&first == &second) return true;
+  const std::pair<int, int> key = std::minmax(ordinals[0], ordinals[1]);
+  std::lock_guard lock(peers_mutex_);
+  if (const auto known = are_peers_.find(key); known != are_peers_.end()) return known->second;
+  int32_t possible = 0;
+  first.context.Activate();
+  CANN_CALL(aclrtDeviceCanAccessPeer, &possible, ordinals[0], ordinals[1]);
+  if (possible) {  // Each call opens one direction.
+    second.context.Activate();
+    CANN_CALL(aclrtDeviceEnablePeerAccess, ordinals[0], 0);
+    first.context.Activate();
+    CANN_CALL(aclrtDeviceEnablePeerAccess, ordinals[1], 0);
+  }
+  return are_peers_[key] = possible != 0;
 }
 
 void Runtime::Stop() {

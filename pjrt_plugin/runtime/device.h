@@ -33,14 +33,10 @@ class Device {
   // Scratch memory for library calls. The stream runs them one at a time, so they all share it.
   void* Workspace(size_t size);
 
-  // Whether this device can write to `peer`'s memory, after enabling that if need be.
-  bool Reaches(Device& peer);
-
   std::map<std::string, HcclComm> communicators;
 
  private:
   std::map<std::pair<std::string, std::string>, aclrtFuncHandle> functions_;
-  std::map<int, bool> reaches_;
   Memory workspace_;
 };
 
@@ -54,6 +50,9 @@ struct Runtime {
   // Abandons unfinished work, and waits briefly so that none is running when the process ends.
   static void Stop();
 
+  // Whether two devices can copy to each other directly, after enabling that if need be.
+  bool Connect(Device& first, Device& second);
+
   std::string soc;
   int64_t vector_cores = 0;
   std::vector<std::unique_ptr<Device>> devices;
@@ -61,6 +60,10 @@ struct Runtime {
   // Held while work claims its inputs and is queued. All devices then see work in one order, so
   // collectives pair up, and no reader of an array is queued behind the work it was donated to.
   std::mutex submission;
+
+ private:
+  std::mutex peers_mutex_;
+  std::map<std::pair<int, int>, bool> are_peers_;
 };
 
 }  // namespace npu

@@ -1,0 +1,150 @@
+"""Each kind of step, in hand-made programs."""
+
+import jax
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+
+from ascend_simulator import control
+from stablehlo_lowering import program as p
+
+ARENA, CONSTANTS = p.Address("arena"), p.Address("constants")
+
+
+def argument(index, offset=0):
+    return p.Address("argument", index, offset)
+
+
+def result(index, offset=0):
+    return p.Address("result", index, offset)
+
+
+def floats(*shape):
+    return p.ArrayType("float32", shape)
+
+
+def dense(address, *shape):
+    strides = tuple(stride // 4 for stride in np.empty(shape, np.float32).strides)
+    return p.Tensor(address, "float32", shape, strides)
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
+
+
+def matmul(out, lhs, rhs, bias=None):
+    return p.Matmul("dot", lhs, rhs, bias, out, allow_hf32=False)
+
+
+PRODUCT = p.Program(
+    "product",
+    (floats(4, 8), floats(8, 5)),
+    (floats(4, 5),),
+    (matmul(dense(result(0), 4, 5), dense(argument(0), 4, 8), dense(argument(1), 8, 5)),),
+)
+
+
+def test_copy_fill_and_constants(load):
+    table = np.arange(16, dtype=np.float32)
+    steps = (
+        p.Copy(argument(0), ARENA, 64),
+        p.Copy(CONSTANTS, result(0), 64),
+        p.Fill(result(0, 64), 0, 64),
+        p.Copy(ARENA, result(0, 128), 64),
+    )
+    program = p.Program("f", (floats(16),), (floats(3, 16),), steps, (), table.tobytes(), 64)
+    assert_array_equal(load(program)(-table)[0], [table, 0 * table, -table])
+
+
+def test_matmul_with_a_transposed_operand_and_a_bias(load):
+    transposed = p.Tensor(argument(1), "float32", (8, 5), (1, 8))
+    step = matmul(
+        dense(result(0), 4, 5), dense(argument(0), 4, 8), transposed, dense(argument(2), 5)
+    )
+    program = p.Program("f", (floats(4, 8), floats(5, 8), floats(5)), (floats(4, 5),), (step,))
+    x, w, b = normal(4, 8), normal(5, 8), normal(5)
+    assert_allclose(load(program)(x, w, b)[0], x @ w.T + b, atol=1e-5)
+
+
+@pytest.mark.parametrize("computes", ["output", "input", "weight"])
+def test_convolution_and_its_gradients(load, computes):
+    values = {
+        "input": normal(2, 4, 7, 6),
+        "weight": normal(6, 2, 3, 3),
+        "output": normal(2, 6, 4, 6),
+    }
+    x, w = (torch.tensor(values[name], requires_grad=True) for name in ("input", "weight"))
+    y = torch.nn.functional.conv2d(x, w, stride=(2, 1), padding=1, groups=2)
+    y.backward(torch.tensor(values["output"]))
+    expected = {"output": y.detach(), "input": x.grad, "weight": w.grad}[computes]
+
+    read = [name for name in values if name != computes]
+    places = {computes: result(0), read[0]: argument(0), read[1]: argument(1)}
+    tensors = [dense(places[name], *value.shape) for name, value in values.items()]
+    step = p.Convolution("conv", computes, *tensors, None, (2, 1), (1, 1), (1, 1), 2, False)
+    arguments = tuple(floats(*values[name].shape) for name in read)
+    run = load(p.Program("f", arguments, (floats(*expected.shape),), (step,)))
+    first, second = (run(scale * values[read[0]], values[read[1]])[0] for scale in (1, 2))
+    assert_allclose(first, expected, atol=1e-4)
+    assert_allclose(second, 2 * expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("refusals, plans", [(0, 1), (1, 3)])
+def test_an_executor_is_reused_unless_the_library_refuses(load, refusals, plans):
+    run, x, w = load(PRODUCT), normal(4, 8), normal(8, 5)
+    before = control.call_count("aclnnMatmulGetWorkspaceSize")
+    control.inject_fault("executor_reuse", count=refusals)
+    results = [run(scale * x, w)[0] for scale in range(3)]
+    assert_allclose(results, [scale * x @ w for scale in range(3)], atol=1e-5)
+    assert control.call_count("aclnnMatmulGetWorkspaceSize") - before == plans
+
+
+def test_nested_counted_loops_update_a_donated_argument_in_place(load):
+    body = (
+        matmul(dense(ARENA, 4, 4), dense(result(0), 4, 4), dense(argument(1), 4, 4)),
+        p.Copy(ARENA, result(0), 64),
+    )
+    steps = (p.Repeat(2, (p.Repeat(3, body), p.Repeat(0, body))),)
+    square = floats(4, 4)
+    run = load(
+        p.Program("f", (square, square), (square,), steps, (), b"", 64, (0,), aliases=((0, 0),))
+    )
+    x = jax.device_put(np.eye(4, dtype=np.float32), jax.devices("npu")[0])
+    address = x.unsafe_buffer_pointer()
+    (power,) = run(x, 2 * np.eye(4, dtype=np.float32))
+    assert_array_equal(power, 64 * np.eye(4))
+    assert x.is_deleted() and power.unsafe_buffer_pointer() == address
+
+
+@pytest.mark.parametrize("flag", [0, 1])
+def test_while_reads_its_predicate_each_time(load, flag):
+    loop = p.While((), ARENA, (p.Fill(result(0), 7, 1), p.Fill(ARENA, 0, 1)))
+    steps = (p.Copy(argument(0), ARENA, 1), p.Fill(result(0), 0, 1), loop)
+    byte = p.ArrayType("uint8", ())
+    assert load(p.Program("f", (byte,), (byte,), steps, arena_size=1))(np.uint8(flag)) == [7 * flag]
+
+
+def test_a_branch_index_out_of_range_picks_the_last(load):
+    branch = p.Branch(argument(0), tuple((p.Fill(result(0), n, 1),) for n in range(3)))
+    run = load(p.Program("f", (p.ArrayType("int32", ()),), (p.ArrayType("int8", ()),), (branch,)))
+    assert [int(np.asarray(run(np.int32(i))[0])) for i in (0, 1, 2, 3, -1)] == [0, 1, 2, 2, 2]
+
+
+def test_as_text_and_the_analyses_describe_the_program(load):
+    step = PRODUCT.steps[0]
+    compiled = load(
+        p.Program(
+            "f",
+            PRODUCT.arguments,
+            PRODUCT.results,
+            (step,),
+            arena_size=96,
+            cost=p.Cost(320, 368, 1),
+        )
+    )
+    assert "= matmul(arg0: float32[4,8]{8,1}, arg1: float32[8,5]{5,1})  # dot" in compiled.as_text()
+    assert compiled.cost_analysis() == {"flops": 320, "bytes accessed": 368, "launches": 1}
+    memory = compiled.memory_analysis()
+    sizes = memory.argument_size_in_bytes, memory.output_size_in_bytes, memory.temp_size_in_bytes
+    assert sizes == (288, 80, 96)
