@@ -1,7 +1,39 @@
 """JAX on Huawei Ascend NPUs. Installing this package adds the platform "npu" to JAX."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from jax_npu._backend import initialize
+
+if TYPE_CHECKING:
+    from jax_npu import losses
+    from jax_npu._ops import (
+        batch_norm_gather_stats_update,
+        batch_norm_stats,
+        cdist,
+        sync_batch_norm,
+    )
 
 __version__ = "0.1.0"
 
-__all__ = ["initialize"]
+__all__ = [
+    "batch_norm_gather_stats_update",
+    "batch_norm_stats",
+    "cdist",
+    "initialize",
+    "losses",
+    "sync_batch_norm",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Loads the operations on first use, since every JAX process imports this package."""
+    if name in ("linen", "losses", "nnx"):
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in __all__:
+        return getattr(importlib.import_module(f"{__name__}._ops"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,161 @@
+"""How the public functions take their arguments: tracing, checks and types."""
+
+import functools
+import inspect
+import numbers
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_STATIC_TYPES = (str, bool, int, float, tuple)
+
+# The type is part of the key because 1, 1.0 and True are equal, yet not equally valid.
+Options = tuple[tuple[str, type, Hashable], ...]
+
+
+def split_options(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], Options]:
+    """Separates the arrays, which are traced, from the options, which are static."""
+    arrays, options = {}, []
+    for name, value in arguments.items():
+        if isinstance(value, np.bool_ | np.number):
+            value = value.item()
+        if value is None or isinstance(value, _STATIC_TYPES) or callable(value):
+            options.append((name, type(value), value))
+        else:
+            arrays[name] = value
+    return arrays, tuple(options)
+
+
+def join_options(arrays: Mapping[str, Any], options: Options) -> dict[str, Any]:
+    return {**arrays, **{name: value for name, _, value in options}}
+
+
+def compiled(function: Callable[P, R], *, remat: bool = False) -> Callable[P, R]:
+    """Jits `function` over its array arguments, so that an eager call is one fused program.
+
+    With `remat`, differentiation saves only those arguments, in their own types.
+    """
+    signature = inspect.signature(function)
+
+    @functools.wraps(function, assigned=("__name__",))
+    def call(arrays: dict[str, Array], options: Options) -> R:
+        body: Callable[..., R] = function
+        return body(**join_options(arrays, options))
+
+    del call.__wrapped__  # Or JAX would read the signature of `function`.
+    staged = jax.checkpoint(call, prevent_cse=False, static_argnums=(1,)) if remat else call
+    jitted = jax.jit(staged, static_argnums=1)
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        arrays, options = split_options(signature.bind(*args, **kwargs).arguments)
+        return jitted({name: _traceable(name, value) for name, value in arrays.items()}, options)
+
+    return wrapper
+
+
+def _traceable(name: str, value: Any) -> ArrayLike:
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return value  # jit moves it straight to the device of the other arguments.
+    return real(name, value)
+
+
+def real(name: str, value: Any) -> Array:
+    """Returns `value` as an array of booleans, integers or floats."""
+    try:
+        array = jnp.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be a numeric array, got {type(value).__name__}") from error
+    if jnp.iscomplexobj(array):
+        raise TypeError(f"{name} must be real, got {array.dtype}")
+    return array
+
+
+def floating(name: str, value: Any) -> Array:
+    array = real(name, value)
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(f"{name} must have a floating-point type, got {array.dtype}")
+    return array
+
+
+def integer(name: str, value: Any) -> Array:
+    """Returns `value` as an array of signed integers of at least 32 bits."""
+    array = real(name, value)
+    if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must have an integer type, got {array.dtype}")
+    return array.astype(int if array.dtype.itemsize == 8 else jnp.int32)
+
+
+def static_number(name: str, value: Any) -> float:
+    """Checks an option that decides which code is generated, and so cannot be traced."""
+    if isinstance(value, Array | np.ndarray):
+        raise TypeError(f"{name} cannot be an array or traced; under jax.jit, make it static")
+    if not isinstance(value, int | float | np.bool_ | np.integer | np.floating):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    return float(value)
+
+
+def static_integer(name: str, value: Any) -> int:
+    static_number(name, value)
+    if not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    """Checks a switch, which like a static number cannot be traced."""
+    return bool(static_number(name, value))
+
+
+def scalar(
+    name: str,
+    value: Any,
+    like: Array,
+    must_be: str = "a number",
+    holds: Callable[[Any], bool] = lambda value: True,
+) -> Array:
+    """Returns an option in the type of `like`. Its range is checked unless it is traced."""
+    if isinstance(value, numbers.Real) and not holds(value):
+        raise ValueError(f"{name} must be {must_be}, got {value}")
+    array = real(name, value)
+    expect_shape(name, array, ())
+    return array.astype(like.dtype)
+
+
+def expect_shape(name: str, array: Array, *shapes: tuple[int, ...]) -> None:
+    if array.shape not in shapes:
+        wanted = " or ".join(map(str, dict.fromkeys(shapes)))
+        raise ValueError(f"{name} must have shape {wanted}, got {array.shape}")
+
+
+def common_shape(**shapes: tuple[int, ...]) -> tuple[int, ...]:
+    try:
+        return jnp.broadcast_shapes(*shapes.values())
+    except ValueError:
+        listed = " and ".join(f"{name} {shape}" for name, shape in shapes.items())
+        raise ValueError(f"the shapes of {listed} do not broadcast") from None
+
+
+def wide_type(dtype: DTypeLike) -> np.dtype:
+    """The type to compute in: half precision is widened, and rounded once at the end."""
+    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
+
+
+def widen(*arrays: Array) -> tuple[np.dtype, list[Array]]:
+    """Returns the type of a result computed from `arrays`, and them in the type to compute in."""
+    dtype = jnp.result_type(*arrays)
+    return dtype, [array.astype(wide_type(dtype)) for array in arrays]
+
+
+def as_cotangent(gradient: Array, operand: Array) -> Array:
+    """Sums `gradient` over the array axes and mesh axes along which `operand` was broadcast."""
+    _, pullback = jax.vjp(lambda x: x + gradient, operand)
+    return pullback(gradient + jnp.zeros_like(operand))[0]

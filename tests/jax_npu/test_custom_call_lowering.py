@@ -1,0 +1,43 @@
+"""The primitives are custom calls on "npu", and plain StableHLO elsewhere."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import jax_npu
+from jax_npu import losses
+
+X, INTS = np.ones((4, 3), np.float32), np.ones(3, np.int32)
+
+
+def batch_norm(x):
+    return jax_npu.sync_batch_norm(x, None, None)[0]
+
+
+def ctc(x):
+    return losses.ctc_loss(x[:, :, None].repeat(2, 2), INTS, INTS, INTS)
+
+
+@pytest.mark.parametrize(
+    ("function", "names"),
+    [
+        (lambda x: jax_npu.cdist(x, X), ["cdist", "cdist_backward"]),
+        (ctc, ["ctc", "ctc_backward"]),
+        (
+            batch_norm,
+            ["batch_norm_sums", "batch_norm_gather_stats", "batch_norm_gather_stats_backward"],
+        ),
+    ],
+    ids=["cdist", "ctc", "batch_norm"],
+)
+def test_custom_calls_in_the_lowered_text(function, names):
+    traced = jax.jit(jax.grad(lambda x: function(x).sum())).trace(X)
+
+    def custom_calls(platform):
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        return set(re.findall(r"stablehlo\.custom_call @(\w+)", text))
+
+    assert custom_calls("npu") == {f"npu_{name}" for name in names}
+    assert custom_calls("cpu") == custom_calls("cuda") == set()

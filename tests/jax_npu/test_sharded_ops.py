@@ -1,0 +1,184 @@
+"""The custom calls, the losses and SyncBatchNorm on four devices."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from torch_oracle import F, Samples, assert_close, to_torch, torch
+
+import jax_npu
+from jax_npu import losses
+
+platforms = pytest.mark.parametrize("platform", ["cpu", "npu"])
+ROWS = P("data")
+
+
+def four_devices(platform, axis_type=AxisType.Auto):
+    return Mesh(np.array(jax.devices(platform)[:4]), ("data",), axis_types=(axis_type,))
+
+
+def place(mesh, args, specs):
+    return [
+        jax.device_put(x, NamedSharding(mesh, spec)) for x, spec in zip(args, specs, strict=True)
+    ]
+
+
+def cdist_in_torch(x1, x2):
+    return torch.cdist(x1, x2, compute_mode="donot_use_mm_for_euclid_dist")
+
+
+def ctc(module, log_softmax):
+    return lambda x, *rest: module.ctc_loss(log_softmax(x, -1), *rest, reduction="none")
+
+
+def cross_entropy(module):
+    return functools.partial(module.cross_entropy, reduction="none", label_smoothing=0.1)
+
+
+s = Samples()
+# Ours, torch's, the arguments, and how they are sharded.
+OPERATIONS = {
+    "cdist-batch": (jax_npu.cdist, cdist_in_torch, s.normal(2, 8, 5, 3), [ROWS, ROWS]),
+    "cdist-rows": (jax_npu.cdist, cdist_in_torch, s.normal(2, 8, 3), [ROWS, P()]),
+    "cdist-shared": (
+        jax_npu.cdist,
+        cdist_in_torch,
+        (s.normal(8, 5, 3), s.normal(4, 3)),
+        [ROWS, P()],
+    ),
+    "ctc": (
+        ctc(losses, jax.nn.log_softmax),
+        ctc(F, F.log_softmax),
+        (
+            s.normal(9, 8, 5),
+            s.classes(8, 3, low=1, count=5),
+            s.classes(8, low=6, count=10),
+            s.classes(8, count=4),
+        ),
+        [P(None, "data"), ROWS, ROWS, ROWS],
+    ),
+    "cross_entropy": (
+        cross_entropy(losses),
+        cross_entropy(F),
+        (s.normal(8, 5), s.classes(8, count=5), s.uniform(5)),
+        [ROWS, ROWS, P()],
+    ),
+}
+
+
+@platforms
+@pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_stays_sharded(platform, mode, name):
+    ours, theirs, args, specs = OPERATIONS[name]
+    mesh = four_devices(platform, AxisType.Explicit if mode == "explicit" else AxisType.Auto)
+    if mode == "shard_map":
+        ours = jax.shard_map(ours, mesh=mesh, in_specs=tuple(specs), out_specs=ROWS)
+    wrt = (0, 1) if name.startswith("cdist") else (0,)
+
+    def step(*args):
+        result = ours(*args)
+        return result.sum(), result
+
+    with jax.set_mesh(mesh):
+        placed = place(mesh, args, specs)
+        program = jax.jit(jax.grad(step, wrt, has_aux=True)).lower(*placed).compile()
+        gradients, result = program(*placed)
+    text = program.as_text().replace("-", "_")
+    assert "all_gather" not in text and "all_to_all" not in text
+    assert result.sharding.is_equivalent_to(NamedSharding(mesh, ROWS), result.ndim)
+    assert gradients[0].sharding.is_equivalent_to(placed[0].sharding, gradients[0].ndim)
+
+    tensors = [to_torch(x).requires_grad_(i in wrt) for i, x in enumerate(args)]
+    want = theirs(*tensors)
+    want.sum().backward()
+    for got, wanted in zip(
+        (result, *gradients), (want, *(tensors[i].grad for i in wrt)), strict=True
+    ):
+        assert_close(got, wanted, 1e-3)
+
+
+# The four devices hold 3, 1, 0 and 2 real rows.
+IS_REAL = np.array([1, 1, 1, 0, 1, 0, 0, 0, 0, 1, 0, 1], bool)
+IMAGES = np.where(IS_REAL[:, None, None], 3 + 2 * s.normal(12, 5, 3), np.nan)
+COTANGENT, (SCALE, BIAS) = s.normal(12, 5, 3), s.uniform(2, 3)
+
+
+def functional(x, mask, scale, bias, axis_name):
+    running = jnp.zeros(3), jnp.ones(3)
+    return jax_npu.sync_batch_norm(
+        x, *running, scale, bias, axis_name=axis_name, axis=-1, mask=mask
+    )
+
+
+def with_nnx(x, mask, scale, bias, axis_name):
+    nnx = pytest.importorskip("flax.nnx")
+    from jax_npu.nnx import SyncBatchNorm
+
+    layer = SyncBatchNorm(3, momentum=0.9, axis_name=axis_name, rngs=nnx.Rngs(0))
+    layer.scale[...], layer.bias[...] = scale, bias
+    return layer(x, mask=mask), layer.mean[...], layer.var[...]
+
+
+def with_linen(x, mask, scale, bias, axis_name):
+    pytest.importorskip("flax.linen")
+    from jax_npu.linen import SyncBatchNorm
+
+    layer = SyncBatchNorm(use_running_average=False, momentum=0.9, axis_name=axis_name)
+    variables = layer.init(jax.random.key(0), x) | {"params": {"scale": scale, "bias": bias}}
+    output, state = layer.apply(variables, x, mask=mask, mutable="batch_stats")
+    return output, state["batch_stats"]["mean"], state["batch_stats"]["var"]
+
+
+@platforms
+@pytest.mark.parametrize(
+    ("layer", "mode"),
+    [
+        (functional, "auto"),
+        (functional, "explicit"),
+        (functional, "shard_map"),
+        (with_nnx, "shard_map"),
+        (with_linen, "shard_map"),
+    ],
+)
+def test_sync_batch_norm_equals_batch_norm_of_the_real_rows(platform, layer, mode):
+    mesh = four_devices(platform, AxisType.Explicit if mode == "explicit" else AxisType.Auto)
+    specs = ROWS, ROWS, P(), P()
+    normalize = functools.partial(layer, axis_name="data" if mode == "shard_map" else None)
+    if mode == "shard_map":
+        normalize = jax.shard_map(normalize, mesh=mesh, in_specs=specs, out_specs=(ROWS, P(), P()))
+
+    def step(*args):
+        results = normalize(*args)
+        return (results[0] * COTANGENT).sum(), results
+
+    with jax.set_mesh(mesh):
+        placed = place(mesh, (IMAGES, IS_REAL, SCALE, BIAS), specs)
+        program = jax.jit(jax.grad(step, (0, 2, 3), has_aux=True)).lower(*placed).compile()
+        (d_images, *d_parameters), (output, *running) = jax.device_get(program(*placed))
+    assert "all_gather" not in program.as_text().replace("-", "_")
+
+    x, scale, bias = (to_torch(a).requires_grad_() for a in (IMAGES[IS_REAL], SCALE, BIAS))
+    mean, var = to_torch(np.zeros(3)), to_torch(np.ones(3))
+    want = F.batch_norm(x.mT, mean, var, scale, bias, training=True).mT
+    want.backward(to_torch(COTANGENT[IS_REAL]))
+    ours = output[IS_REAL], d_images[IS_REAL], *d_parameters, *running
+    for got, wanted in zip(ours, (want, x.grad, scale.grad, bias.grad, mean, var), strict=True):
+        assert_close(got, wanted)
+    assert not output[~IS_REAL].any() and not d_images[~IS_REAL].any()
+
+
+@platforms
+def test_groups_of_devices_under_pmap(platform):
+    def normalize(x):
+        groups = [[0, 1], [2, 3]]
+        return jax_npu.sync_batch_norm(x, None, None, axis_name="i", axis_index_groups=groups)[0]
+
+    x = Samples().normal(2, 6, 3)
+    got = jax.pmap(normalize, "i", devices=jax.devices(platform)[:4])(x.reshape(4, 3, 3))
+    want = [F.batch_norm(to_torch(half), None, None, training=True) for half in x]
+    assert_close(np.asarray(got).reshape(x.shape), torch.stack(want))
