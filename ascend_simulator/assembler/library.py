@@ -183,10 +183,10 @@ def _arithmetic() -> Iterator[_Family]:
     for name in ("abs", "exp", "ln", "rec", "rsqrt", "sqrt"):
         yield f"v{name}_{{n}}d_{{t}}", "123", _FLOATS, _Symbol(name, "IOS")
     yield "vrelu_{n}d_{t}", "123", [*_FLOATS, "int32_t"], _Symbol("relu", "IOS")
-    yield "vand_{n}d_{t}", "123", _ANY, _Symbol("and", "IIOS")
-    yield "vor_{n}d_{t}", "123", _ANY, _Symbol("or", "IIOS")
+    for name, roles in [("and", "IIOS"), ("or", "IIOS"), ("not", "IOS")]:
+        yield f"v{name}_{{n}}d_{{t}}", "13", _ANY, _Symbol(name, roles)
+        yield f"v{name}_2d_{{t}}", "2", [t for t in _ANY if t != "uint8_t"], _Symbol(name, roles)
     yield "vxor_{n}d_{t}", "12", [*_BITWISE, "bool"], _Symbol("xor", "IIOS")
-    yield "vnot_{n}d_{t}", "123", _ANY, _Symbol("not", "IOS")
     yield "vshls_vs_{n}d_{t}", "123", _SHIFTABLE, _Symbol("shift_left", "IIOS")
     yield "vshrs_vs_{n}d_{t}", "123", _INTEGERS, _Symbol("shift_right", "IIOS")
     yield "vshrs_vs_{n}d_u{t}", "123", _INTEGERS, _Symbol("shift_right_unsigned", "IIOS")

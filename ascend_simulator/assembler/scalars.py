@@ -116,7 +116,10 @@ def _unsigned(code: Code, op: Operation, a: Value, b: Value) -> Value:
 
 @_rule("arith.ceildivsi")
 def _ceil_divide(code: Code, op: Operation, a: Value, b: Value) -> Value:
-    return code.multiply_add(code.compute("floor_divide", code.multiply_add(a, -1), b), -1)
+    inexact = code.compute("not_equal", code.compute("remainder", a, b), 0)
+    return code.compute(
+        "subtract", code.compute("floor_divide", a, b), inexact, bits=_result_bits(op)
+    )
 
 
 @_rule("arith.mului_extended", "arith.mulsi_extended")

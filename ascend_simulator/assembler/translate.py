@@ -19,7 +19,7 @@ from ascend_simulator.assembler.code import (
 from ascend_simulator.assembler.ir import AssemblyError, Module, Operation, Region, Type
 
 _PIPES = ["PIPE_S", "PIPE_V", "PIPE_MTE2", "PIPE_MTE3"]  # In the order of core/view.h.
-_PURE_RULES = scalars.RULES | views.RULES
+_PURE_RULES: dict[str, Callable[..., Any]] = scalars.RULES | views.RULES
 # The simulator has no mask register or scalar cache, and no cube core to synchronise with.
 _IGNORED = {
     "annotation.mark",

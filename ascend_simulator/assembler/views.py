@@ -23,9 +23,8 @@ def from_dynamic_fields(fields: Iterator[Value], of: Type) -> Operand:
         return tuple(next(fields) if s is None else s for s in static)
 
     assert of.space is not None
-    return Operand(
-        of.element, of.space, next(fields), *fill([of.offset]), fill(of.sizes), fill(of.strides)
-    )
+    base, offset = fill([None, of.offset])
+    return Operand(of.element, of.space, base, offset, fill(of.sizes), fill(of.strides))
 
 
 def element_offset(code: Code, view: Operand, indices: Sequence[Value]) -> Value:

@@ -52,7 +52,7 @@ class Parser {
   Binary Parse() {
     Require(Bytes(kMagic.size()) == kMagic, "it was not written by the simulator's assembler");
     Require(Word() == kFormatVersion, "it is in another version's format");
-    names_ = Table([&] { return Bytes(Word()); });
+    names_ = Table([&] { return Text(); });
     binary_.constants = Table([&] { return Number<std::int64_t>(); });
     binary_.register_count = binary_.constants.size() + Word();
     Require(binary_.register_count <= std::numeric_limits<Register>::max(), "too many registers");
@@ -89,6 +89,13 @@ class Parser {
     std::vector<decltype(read_row())> rows;
     for (std::uint32_t count = Word(); count > 0; --count) rows.push_back(read_row());
     return rows;
+  }
+
+  std::string_view Text() {
+    const std::string_view text = Bytes(Word());
+    const auto printable = [](char c) { return c > ' ' && c <= '~'; };
+    Require(std::all_of(text.begin(), text.end(), printable), "a name is not printable");
+    return text;
   }
 
   std::string_view Name() {

@@ -1,0 +1,1 @@
+"""Being here, this file lets the tests in core/ import cann_abi."""

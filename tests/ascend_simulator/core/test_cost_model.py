@@ -1,0 +1,67 @@
+"""The profile's counts, and modelled times worked out by hand from the published rates."""
+
+import numpy as np
+import pytest
+from cann_abi import private_library
+from final_ir_writer import KernelWriter
+from kernel_launcher import launch
+
+from ascend_simulator import control
+from ascend_simulator.profile import profile
+
+LENGTH = 8192
+CLOCK, LAUNCH = 1.5e9, 3e-6  # The default chip is a 910B4.
+LOAD, STORE = 4 * LENGTH / (101 * 2**30), 4 * LENGTH / (188 * 2**30)
+EXP_CYCLES = 32 + LENGTH // 64 * 2
+
+
+@pytest.fixture(autouse=True)
+def profile_the_launchers_library(monkeypatch):
+    monkeypatch.setattr(control, "library", private_library)
+
+
+def measure(*, ordered, blocks=1, launches=1):
+    kernel = KernelWriter("*f32", "*f32")
+    x, y = (kernel.window(buffer, [LENGTH]) for buffer in kernel.arguments)
+    tiles = [kernel.tile(0 if ordered else 4 * LENGTH * i, "f32", [LENGTH]) for i in range(3)]
+    kernel.load(x, tiles[0], "f32")
+    if ordered:
+        kernel.order("MTE2", "V")
+    kernel.call("vexp_1d_float", tiles[1], tiles[1])
+    if ordered:
+        kernel.order("V", "MTE3")
+    kernel.store(tiles[2], y, "f32")
+    with profile() as report:
+        for _ in range(launches):
+            launch(kernel.binary(), *np.zeros((2, LENGTH), np.float32), blocks=blocks)
+    return report
+
+
+def test_counts_add_up_over_blocks_and_launches():
+    report = measure(ordered=True, blocks=5, launches=2)
+    counts = report["example"]
+    assert (counts.launches, counts.blocks, counts.vector_calls) == (2, 10, 10)
+    assert counts.bytes_read == counts.bytes_written == 10 * 4 * LENGTH
+    assert counts.vector_cycles == 10 * EXP_CYCLES
+    assert report.total == counts
+    assert str(report).splitlines()[1].split()[:4] == ["example", "2", "0.66", "2,880"]
+
+
+@pytest.mark.parametrize(
+    ("ordered", "blocks", "expected"),
+    [
+        (True, 1, LOAD + EXP_CYCLES / CLOCK + STORE),
+        (True, 4, LOAD + EXP_CYCLES / CLOCK + STORE),  # Cores work side by side,
+        (False, 1, LOAD),  # and so do pipes,
+        (True, 40, 40 * 8 * LENGTH / 0.8e12),  # until memory is the limit.
+    ],
+)
+def test_modelled_time(ordered, blocks, expected):
+    modelled = measure(ordered=ordered, blocks=blocks).total.modelled_seconds
+    assert modelled - LAUNCH == pytest.approx(expected, rel=0.02)
+
+
+def test_profiles_do_not_nest():
+    with profile() as report, pytest.raises(RuntimeError, match="already"), profile():
+        pass
+    assert report.total.launches == 0
