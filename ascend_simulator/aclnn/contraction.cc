@@ -22,7 +22,7 @@ constexpr int64_t kRowsLoadedAtOnce = 16;
 constexpr double kProductsPerTask = 1 << 17;  // A few microseconds.
 constexpr int kTasksPerThread = 4;
 // BLAS copies both operands before it multiplies, which pays only when each is reused often.
-constexpr int64_t kSmallestBlasSide = 192;
+constexpr int64_t kSmallestBlasSide = 320;
 
 struct Scratch {
   alignas(64) float rhs[kChunkDepth * kChunkColumns];

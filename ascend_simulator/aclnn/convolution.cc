@@ -1,8 +1,8 @@
 // aclnnConvolution and aclnnConvolutionBackward. The output and both gradients are one loop nest
 // over input, weight and output; they differ in which of the three is written.
 
-#include <algorithm>
 #include <initializer_list>
+#include <optional>
 #include <utility>
 
 #include "ascend_simulator/acl/handles.h"
@@ -130,6 +130,49 @@ Loops WithRoles(Loops loops, int lhs, int rhs, int out) {
   return loops;
 }
 
+// Each output adds its share to every input under its window.
+void ScatterInputGradient(Operation& operation, const Window& window, const FloatArray& dy,
+                          const FloatArray& w, const FloatArray& padded_dx) {
+  const Nest nest(window, padded_dx.layout, w.layout, dy.layout);
+  operation.Zero(padded_dx);
+  operation.Contract(
+      WithRoles({nest.groups, nest.places, nest.taps, nest.filters}, kOutput, kWeight, kInput),
+      Writes::kAddOverlapping, dy, w, padded_dx);
+}
+
+// Without a stride, the input's gradient is itself a convolution of the output's, which is faster
+// than scattering unless most of it would run over padding.
+std::optional<Window> ReverseWindow(Window window, const TensorLayout& x, const TensorLayout& w,
+                                    const TensorLayout& y) {
+  if (x.Elements() / x.shape[1] > 2 * (y.Elements() / y.shape[1])) return std::nullopt;
+  for (int axis = kFirstSpatialAxis; axis < x.rank(); ++axis) {
+    const int i = axis - kFirstSpatialAxis;
+    for (int64_t* side : {&window.padding.low[axis], &window.padding.high[axis]}) {
+      *side = (w.shape[axis] - 1) * window.dilation[i] - *side;
+      if (*side < 0 || window.stride[i] > 1) return std::nullopt;
+    }
+  }
+  return window;
+}
+
+// Convolves with the weight mirrored, and its inputs and outputs swapped within each group.
+void GatherInputGradient(Operation& operation, const Window& reverse, const FloatArray& padded_dy,
+                         FloatArray w, const FloatArray& dx) {
+  const int64_t inputs = w.layout.shape[1], outputs = w.layout.shape[0] / reverse.groups;
+  const int64_t group_stride = outputs * w.layout.strides[0];
+  w.layout = w.layout.Transposed(0, 1);
+  w.layout.shape[0] = inputs * reverse.groups;
+  w.layout.shape[1] = outputs;
+  for (int axis = kFirstSpatialAxis; axis < w.layout.rank(); ++axis) {
+    w.byte_offset += (w.layout.shape[axis] - 1) * w.layout.strides[axis] * sizeof(float);
+    w.layout.strides[axis] *= -1;
+  }
+  Nest nest(reverse, padded_dy.layout, w.layout, dx.layout);
+  nest.groups[0].strides[kWeight] = group_stride;
+  operation.Contract({nest.groups, nest.places, nest.filters, nest.taps}, Writes::kReplace,
+                     padded_dy, w, dx);
+}
+
 aclTensor Gradient(Operation& operation, const char* name, const aclTensor* handle,
                    const aclTensor& of) {
   const aclTensor gradient = operation.Output(name, handle);
@@ -195,17 +238,18 @@ ASCEND_EXPORT aclnnStatus aclnnConvolutionBackwardGetWorkspaceSize(
     RequireValid(wanted.size() == 3, "the output mask must have 3 values");
     RequireValid(!wanted[2], "the bias's gradient is not simulated");
 
-    const FloatArray dy = operation.Read(grad_output);
     if (wanted[kInput]) {
       RequireValid(Gradient(operation, "the input's gradient", grad_input, x).type == x.type,
                    "the input's gradient must have the input's type");
-      const FloatArray rhs = operation.Read(weight),
-                       dx = operation.Write(grad_input, window.padding);
-      const Nest nest(window, dx.layout, rhs.layout, dy.layout);
-      operation.Zero(dx);
-      operation.Contract(
-          WithRoles({nest.groups, nest.places, nest.taps, nest.filters}, kOutput, kWeight, kInput),
-          Writes::kAddOverlapping, dy, rhs, dx);
+      const auto reverse = ReverseWindow(window, x.layout, w.layout, y.layout);
+      const FloatArray dy = operation.Read(grad_output, reverse ? reverse->padding : Padding{});
+      const FloatArray filter = operation.Read(weight);
+      if (reverse) {
+        GatherInputGradient(operation, *reverse, dy, filter, operation.Write(grad_input));
+      } else {
+        ScatterInputGradient(operation, window, dy, filter,
+                             operation.Write(grad_input, window.padding));
+      }
     } else {
       operation.Absent(/*is_output=*/true);
     }
@@ -213,6 +257,7 @@ ASCEND_EXPORT aclnnStatus aclnnConvolutionBackwardGetWorkspaceSize(
       Gradient(operation, "the weight's gradient", grad_weight, w);
       const FloatArray lhs = operation.Read(input, window.padding),
                        dw = operation.Write(grad_weight);
+      const FloatArray dy = operation.Read(grad_output);
       const Nest nest(window, lhs.layout, dw.layout, dy.layout);
       operation.Contract(
           WithRoles({nest.groups, nest.taps, nest.filters, nest.places}, kInput, kOutput, kWeight),

@@ -104,10 +104,13 @@ struct Square {
   }
 };
 
-// Whether the four offsets from `first` on exist and are consecutive.
+// Whether `kLength` offsets from `first` on exist and are consecutive.
+template <int kLength>
 bool IsRun(const int64_t* offsets, int64_t first, int64_t count) {
-  const int64_t* run = offsets + first;
-  return first + 4 <= count && run[1] == run[0] + 1 && run[2] == run[0] + 2 && run[3] == run[0] + 3;
+  if (first + kLength > count) return false;
+  int64_t gaps = 0;
+  for (int i = 1; i < kLength; ++i) gaps |= offsets[first + i] - offsets[first] - i;
+  return gaps == 0;
 }
 
 enum class Direction { kLoad, kStore, kAdd };
@@ -129,27 +132,25 @@ void Move(const Scattered<Matrix> matrix, Panel* panel) {
   const int64_t width = kHost.panel_width;
   const auto [data, rows, row_count, columns, column_count] = matrix;
 
-  for (int64_t j = 0; j < column_count; j += 4) {
-    if (IsRun(columns, j, column_count)) {
+  int64_t j = 0;
+  // Whole cache lines first: rows are often a power of two apart, and evict each other.
+  for (; IsRun<16>(columns, j, column_count); j += 16) {
+    for (int64_t i = 0; i < row_count; ++i) {
+      Matrix* line = data + rows[i] + columns[j];
+      for (int c = 0; c < 16; c += 4) move_quad(line + c, panel + i * width + j + c);
+    }
+  }
+  for (; j < column_count; j += 4) {
+    if (IsRun<4>(columns, j, column_count)) {
       Matrix* first = data + columns[j];
-      if (IsRun(columns, j + 4, column_count)) {
-        Matrix* second = data + columns[j + 4];
-        for (int64_t i = 0; i < row_count; ++i) {
-          const int64_t row = rows[i];
-          move_quad(first + row, panel + i * width + j);
-          move_quad(second + row, panel + i * width + j + 4);
-        }
-        j += 4;
-      } else {
-        for (int64_t i = 0; i < row_count; ++i) move_quad(first + rows[i], panel + i * width + j);
-      }
+      for (int64_t i = 0; i < row_count; ++i) move_quad(first + rows[i], panel + i * width + j);
       continue;
     }
     const int64_t group = std::min<int64_t>(4, column_count - j);
     for (int64_t i = 0; i < row_count;) {
       Matrix* row = data + rows[i];
       Panel* dense = panel + i * width + j;
-      if (group < 4 || !IsRun(rows, i, row_count)) {
+      if (group < 4 || !IsRun<4>(rows, i, row_count)) {
         for (int64_t c = 0; c < group; ++c) move(row[columns[j + c]], dense[c]);
         i += 1;
         continue;

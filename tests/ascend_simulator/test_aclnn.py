@@ -78,8 +78,9 @@ def test_convolution_and_its_gradients(cann, seed):
     groups = int(rng.choice([1, 1, 2, 5]))
     inputs, outputs = rng.choice([1, 3, 8, 19], 2)
     kernel, stride, dilation = (rng.integers(1, high, rank).tolist() for high in (5, 4, 3))
-    low = rng.integers(0, 4, rank).tolist()
-    high = rng.integers(0, 4, rank).tolist() if rank == 2 else low
+    stride = stride if seed % 4 < 2 else [1] * rank
+    low = rng.integers(0, np.add(kernel, seed % 5 == 0)).tolist()
+    high = rng.integers(0, kernel).tolist() if rank == 2 else low
     spatial = np.multiply(kernel, dilation) + rng.integers(0, [150, 20, 6][rank - 1], rank)
     x = random_view(rng, (rng.integers(1, 4), groups * inputs, *spatial), dtype)
     w = random_view(rng, (groups * outputs, inputs, *kernel), dtype)
