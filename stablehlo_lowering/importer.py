@@ -101,7 +101,19 @@ def _dense(attribute: ir.DenseElementsAttr) -> np.ndarray:
     # The bindings have no buffer for the other types, but they print large constants in hex.
     with attribute.context, ir.Location.unknown():
         holder = ir.Operation.create("builtin.module", attributes={"x.value": attribute}, ip=False)
-        text = holder.get_asm(print_generic_op_form=True)
+        return _printed(holder, Type(shape, dtype))
+
+
+def _constant(op: ir.Operation, type_: Type) -> np.ndarray:
+    if dtypes.is_complex(type_.dtype):  # The bindings cannot even hand over such an attribute.
+        return _printed(op.clone(ip=False), type_)
+    return _dense(op.attributes["value"])
+
+
+def _printed(holder: ir.Operation, type_: Type) -> np.ndarray:
+    """As `_dense`, from the text of an operation that stands alone and has one such attribute."""
+    shape, dtype = type_
+    text = holder.get_asm(print_generic_op_form=True)
     text = text[text.index("dense<") + 6 : text.rindex("> : tensor")]
     if text.startswith('"0x'):
         data = np.frombuffer(bytes.fromhex(text[3:-1]), np.uint8)
@@ -110,7 +122,8 @@ def _dense(attribute: ir.DenseElementsAttr) -> np.ndarray:
         return (data != 0 if dtype == dtypes.BOOL else data.view(dtype)).reshape(shape)
     part = np.zeros(0, dtype).real.dtype if dtypes.is_complex(dtype) else dtype
     numbers = np.array([_number(word, part) for word in re.findall(r"[\w.+-]+", text)], part)
-    return numbers.view(dtype).reshape(() if attribute.is_splat else shape)
+    array = numbers.view(dtype)
+    return array.reshape(() if array.size == 1 else shape)
 
 
 def _number(word: str, dtype: dtypes.DType) -> Any:
@@ -211,7 +224,7 @@ class _Importer:
     def _operation(self, op: ir.Operation, operands: list[Any]) -> Sequence[Any]:
         name = op.name
         if name == "stablehlo.constant":
-            array = _dense(op.attributes["value"])
+            array = _constant(op, self._type(op.result.type))
             return [ops.full(self._type(op.result.type).shape, constant(array), array.dtype)]
         if name in _TRANSPARENT:
             return operands

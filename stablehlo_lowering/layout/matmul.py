@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from stablehlo_lowering import ops
 from stablehlo_lowering.addressing.domain import row_major_strides
-from stablehlo_lowering.addressing.strided import Strided, base, inverse_of, window_of
+from stablehlo_lowering.addressing.strided import Strided, as_strided, base, inverse_of, window_of
 from stablehlo_lowering.graph import Op, Rules, Type, Value, is_used_once, replay
 from stablehlo_lowering.simplify.views import strided_view
 
@@ -57,10 +57,14 @@ def _transposed_result(op: Op) -> Value | None:
     *batch, rows, columns = product.result.shape
     if not columns <= window.runs[-1][1] < rows * columns:
         return None
+    unswap = Strided.of((*batch, rows, columns), (*[rows * columns] * len(batch), 1, rows))
+    moved = as_strided(window.shape, lambda at: unswap(window(at)))
+    if moved is None or moved.runs[-1][1] != 1:
+        return None
     swapped = tuple(not flag for flag in product["swapped"][::-1])
     type_ = Type((*batch, columns, rows), product.result.dtype)
     (flipped,) = replay(product, product.operands[::-1], [type_], swapped=swapped)
-    return strided_view(_swap(flipped), window, op.result.shape)
+    return strided_view(flipped, moved, op.result.shape)
 
 
 @RULES.rule("add")
