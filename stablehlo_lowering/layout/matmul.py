@@ -55,16 +55,14 @@ def _transposed_result(op: Op) -> Value | None:
     if product is None or inverse_of(op.result) is None:
         return None
     *batch, rows, columns = product.result.shape
-    if not columns <= window.runs[-1][1] < rows * columns:
-        return None
-    unswap = Strided.of((*batch, rows, columns), (*[rows * columns] * len(batch), 1, rows))
-    moved = as_strided(window.shape, lambda at: unswap(window(at)))
-    if moved is None or moved.runs[-1][1] != 1:
+    to_flipped = Strided.of(product.result.shape, [rows * columns] * len(batch) + [1, rows])
+    both = as_strided(window.shape, lambda at: to_flipped(window(at)))
+    if both is None or both.runs[-1][1] != 1 or window.runs[-1][1] == 1:
         return None
     swapped = tuple(not flag for flag in product["swapped"][::-1])
     type_ = Type((*batch, columns, rows), product.result.dtype)
     (flipped,) = replay(product, product.operands[::-1], [type_], swapped=swapped)
-    return strided_view(flipped, moved, op.result.shape)
+    return strided_view(flipped, both, op.result.shape)
 
 
 @RULES.rule("add")
