@@ -67,6 +67,8 @@ def element_type(type_: ir.Type) -> dtypes.DType:
     name = str(type_)
     if name == "i1":
         return dtypes.BOOL
+    if name == "index":  # Only in attributes, such as a custom call's layouts.
+        return dtypes.I64
     if name.startswith("complex"):
         return dtypes.C64 if "f32" in name else dtypes.C128
     spelled = re.sub(r"^(b?)f", r"\1float", re.sub(r"^(u?)i", r"\1int", name))
