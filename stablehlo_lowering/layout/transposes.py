@@ -66,7 +66,7 @@ def _elementwise(op: Op) -> Value | None:
     # An update of a parameter keeps the parameter's order, in which it must be stored again.
     against = [x for x, order in orders.items() if order == natural]
     order, count = votes.most_common(1)[0]
-    if count < len(against) or any(map(_is_tied_to_argument, against)):
+    if count <= len(against) or any(map(_is_tied_to_argument, against)):
         return None
     operands = [ops.transpose(x, order) for x in op.operands]
     return _restored(replay(op, operands, [Type(operands[0].shape, dtype)])[0], order)
