@@ -46,18 +46,21 @@ def run_passes(
 
 
 def to_stablehlo(proto: bytes) -> ir.Module:
-    """Reads what `run_passes` returned into the current context, without XLA's layouts."""
-
-    def drop_layout(op: ir.Operation) -> ir.WalkResult:
-        for name in "result_layout", "xla_shape":
-            if name in op.attributes:
-                del op.attributes[name]
-        return ir.WalkResult.ADVANCE
-
+    """Reads what `run_passes` returned into the current context, as JAX would have written it."""
     module = ir.Module.parse(hlo_to_stablehlo(proto))
     passmanager.PassManager.parse(_CLEANUP).run(module.operation)
-    module.operation.walk(drop_layout)
+    module.operation.walk(_restore_attributes)
     return module
+
+
+def _restore_attributes(op: ir.Operation) -> ir.WalkResult:
+    attributes = op.attributes
+    for layout in "result_layout", "xla_shape":
+        if layout in attributes:
+            del attributes[layout]
+    if "backend_config" in attributes and isinstance(attributes["backend_config"], ir.DictAttr):
+        attributes["mhlo.backend_config"] = attributes["backend_config"]
+    return ir.WalkResult.ADVANCE
 
 
 @functools.cache

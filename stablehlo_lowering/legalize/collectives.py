@@ -34,10 +34,10 @@ def _call(
     reduction: Any = None,
     initial: Value | None = None,
 ) -> Value:
-    """One HCCL call. Data that is only moved goes as bytes, so every type can."""
+    """One HCCL call. Any type can be moved; only some can be reduced."""
     result = Type(tuple(shape), x.dtype)
     count = x.size // len(groups[0]) if kind in ("reduce_scatter", "all_to_all") else x.size
-    count, dtype = (count, x.dtype.name) if reduction else (count * x.dtype.itemsize, "int8")
+    dtype = x.dtype.name
 
     def make(label: str, operands: Sequence[Address], results: Sequence[Address]) -> Collective:
         return Collective(label, kind, operands[0], results[0], count, dtype, reduction, groups)
