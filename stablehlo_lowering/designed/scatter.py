@@ -39,7 +39,7 @@ def scatter_elements(
     """Combines `updates[g, i]` into element `slots[g, i]` of each flattened target, unless that is
     -1. It must lie in row g. The targets pass once through the on-chip buffer, in slabs.
     """
-    build = _Elements(body, *targets[0].shape, slots.shape[1])
+    build = _Elements(body, slots.shape[1], *targets[0].shape)
     return _launch("scatter_elements", build, targets, slots, updates)
 
 
@@ -103,9 +103,9 @@ class _Rows:
 @dataclass(frozen=True)
 class _Elements:
     body: Graph
+    count: int  # Of updates in each group.
     groups: int
     group_size: int
-    count: int  # Of updates in each group.
 
     def __call__(self, k: KernelBuilder, *buffers: Buffer) -> None:
         arity = len(self.body.results)

@@ -10,7 +10,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from stablehlo_lowering import dtypes, ops
-from stablehlo_lowering.graph import Graph, Op, Rules, Value, constant, full, replay, rewrite, trace
+from stablehlo_lowering.graph import (
+    Graph,
+    Op,
+    Rules,
+    Type,
+    Value,
+    constant,
+    full,
+    replay,
+    rewrite,
+    trace,
+)
 from stablehlo_lowering.legalize import complex_functions, planes
 from stablehlo_lowering.legalize.planes import (
     flat_types,
@@ -130,7 +141,20 @@ def _variadic(op: Op) -> list[Value]:
     return unflatten(replay(op, flatten(op.operands), flat_types(op.types), regions), op.types)
 
 
-COMPLEX.rule("while", "repeat", "case", "fold", "stablehlo.sort")(_variadic)
+COMPLEX.rule("while", "repeat", "case", "fold")(_variadic)
+
+
+@COMPLEX.rule("stablehlo.sort")
+def _sort(op: Op) -> list[Value]:
+    """A comparator takes each operand's left and right element side by side."""
+    types = [Type((), x.dtype) for x in op.operands]
+
+    def less(*planes: Value) -> list[Value]:
+        pairs = zip(unflatten(planes[::2], types), unflatten(planes[1::2], types), strict=True)
+        return op.regions[0](*(x for pair in pairs for x in pair))
+
+    comparator = trace(less, [x for x in flat_types(types) for _ in range(2)])
+    return unflatten(replay(op, flatten(op.operands), flat_types(op.types), [comparator]), op.types)
 
 
 def _on_planes(region: Graph) -> Graph:

@@ -139,7 +139,7 @@ def _select_and_scatter(op: Op) -> Value:
     rank, counts = x.rank, by_window[0].shape[: x.rank]
     shape = [*(n for pair in zip(counts, strides, strict=True) for n in pair), *reaches]
     places = [*range(0, 2 * rank, 2), *range(2 * rank, 3 * rank)]
-    phases = constant(numbers[(*map(slice, strides), ...)])
+    phases = constant(np.asarray(numbers[tuple(map(slice, strides))]))
     operands = [ops.broadcast(y, shape, places) for y in by_window]
     operands.append(ops.broadcast(phases, shape, range(1, 2 * rank, 2)))
 

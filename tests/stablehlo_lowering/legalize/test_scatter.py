@@ -1,0 +1,123 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from cpu_oracle import assert_like_cpu, run_on
+from jax import lax
+
+
+def whole_numbers(rng, shape, dtype=np.float32):
+    """Sums of these are exact in any order."""
+    return rng.integers(-4, 5, shape).astype(dtype)
+
+
+def random_scatter(rng):
+    """Dimension numbers with every kind of axis in any order, and arrays to go with them."""
+    rank = rng.integers(1, 5)
+    shape = [int(rng.choice([1, 2, 3, 5, 19])) for _ in range(rank)]
+    roles = rng.choice(["window", "inserted", "batching"], rank, p=[0.5, 0.3, 0.2])
+    first = int(rng.integers(rank))  # XLA:CPU ignores a scatter whose indices are empty.
+    roles[first] = rng.choice(["window", "inserted"])
+    batching, inserted, windowed = (
+        [axis for axis in range(rank) if roles[axis] == role]
+        for role in ("batching", "inserted", "window")
+    )
+    indexed = [
+        int(a) for a in rng.permutation(inserted + windowed) if a == first or rng.random() < 0.5
+    ]
+    window = [shape[a] if rng.random() < 0.5 else rng.integers(1, shape[a] + 1) for a in windowed]
+
+    lengths = [shape[a] for a in batching] + list(rng.integers(1, 6, rng.integers(0, 3)))
+    order = list(rng.permutation(len(lengths)))
+    batch = [lengths[i] for i in order]
+    limits = np.array([shape[a] for a in indexed], int)
+    indices = rng.integers(0, limits, (*batch, len(indexed))) - (rng.random(1) < 0.2)
+
+    update_rank = len(batch) + len(window)
+    window_axes = sorted(map(int, rng.choice(update_rank, len(window), replace=False)))
+    sizes = iter(batch), iter(window)
+    update_shape = [next(sizes[axis in window_axes]) for axis in range(update_rank)]
+    numbers = lax.ScatterDimensionNumbers(
+        *map(tuple, (window_axes, inserted, indexed, batching)),
+        tuple(order.index(i) for i in range(len(batching))),
+    )
+    arrays = whole_numbers(rng, shape), indices.astype(np.int32), whole_numbers(rng, update_shape)
+    return numbers, arrays
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_dimension_numbers(seed):
+    numbers, arrays = random_scatter(np.random.default_rng(seed))
+    assert_like_cpu(lambda *xs: lax.scatter_add(*xs, numbers), *arrays)
+
+
+@pytest.mark.parametrize("row", [(), (40,)], ids=["elements", "rows"])
+@pytest.mark.parametrize(
+    ("method", "dtype"),
+    [
+        ("set", np.float16),
+        ("add", jnp.bfloat16),
+        ("add", np.complex64),
+        ("multiply", np.int8),
+        ("max", np.bool_),
+        ("min", np.uint32),
+    ],
+)
+def test_combiners_apply_in_order(method, dtype, row):
+    rng = np.random.default_rng(0)
+    x, updates = whole_numbers(rng, (7, *row), dtype), whole_numbers(rng, (20, *row), dtype)
+    indices = rng.integers(0, 9, 20, np.int32)
+    assert_like_cpu(lambda x, i, u: getattr(x.at[i], method)(u), x, indices, updates)
+
+
+def test_any_function_as_combiner():
+    x, indices = np.float32([1, 2, 3, 4, 5]), np.int32([3, 0, 3, 3, 1, 0])
+    assert_like_cpu(lambda x, i: x.at[i].apply(lambda y: jnp.floor(y * 1.5) + 1), x, indices)
+
+
+@pytest.mark.parametrize(
+    ("shape", "count"),
+    [((300, 70), 5000), ((5, 9000), 7), ((100_000,), 30_000), ((3,), 5000), ((3_000_000,), 2000)],
+    ids=["many rows", "wide rows", "many slabs", "collisions", "sparse"],
+)
+def test_work_is_shared_between_cores(shape, count):
+    rng = np.random.default_rng(0)
+    indices = rng.integers(0, shape[0], count, np.int32)
+    arrays = whole_numbers(rng, shape), indices, whole_numbers(rng, (count, *shape[1:]))
+    assert_like_cpu(lambda x, i, u: x.at[i].add(u), *arrays)
+
+
+@pytest.mark.parametrize(("shape", "count"), [((700, 11), 6), ((3, 50_000), 900), ((64, 29), 1)])
+def test_gradient_of_take_along_axis(shape, count):
+    rng = np.random.default_rng(0)
+    indices = rng.integers(0, shape[1] + 1, (shape[0], count), np.int32)
+
+    def gradient(x, indices, cotangent):
+        return jax.vjp(lambda x: jnp.take_along_axis(x, indices, 1), x)[1](cotangent)
+
+    assert_like_cpu(gradient, whole_numbers(rng, shape), indices, whole_numbers(rng, indices.shape))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.uint32, np.int64, np.uint64])
+def test_window_that_does_not_wholly_fit_is_dropped(dtype):
+    top = np.iinfo(dtype).max
+    # Scaled by the row length or cut to 32 bits, several of these would wrap into range.
+    starts = [np.iinfo(dtype).min or 5, top, top // 2 + 1, top // 4 + 1, top // 2 + 2, 4, 3]
+    numbers = lax.ScatterDimensionNumbers((1, 2), (), (0,))
+    expected = np.zeros((5, 4), np.float32)
+    expected[3:] = 1
+    arrays = 0 * expected, np.array(starts, dtype)[:, None], np.ones((7, 2, 4), np.float32)
+    with jax.enable_x64():
+        (result,) = run_on("npu", lambda *xs: lax.scatter_add(*xs, numbers), *arrays)
+    np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize("start", [-1, 0, 3, 4])
+def test_single_window(start):
+    numbers = lax.ScatterDimensionNumbers((0, 1), (), (1,))
+    x = np.arange(20, dtype=np.float32).reshape(4, 5)
+    assert_like_cpu(lambda x, i: lax.scatter_mul(x, i, x[:3, :2], numbers), x, np.int32([start]))
+
+
+def test_no_updates():
+    assert_like_cpu(lambda x, i: x.at[i].add(1), np.ones(3, np.float32), np.zeros(0, np.int32))
