@@ -90,7 +90,7 @@ def encode(x: Tile, dtype: DType) -> Tile:
         code = (magnitude < form.smallest_normal).select(subnormal, code)
     else:  # With no fraction, every significand is odd and ties round up.
         code = (bits + (1 << form.dropped_bits - 1)) >> form.dropped_bits
-        code = (bits.eq(floats.bits_of(form.smallest_normal))).select(0, code)
+        code = (bits < floats.bits_of(1.5 * form.smallest_normal)).select(0, code)
     code = (code > form.largest).select(form.overflow, code)
     if not form.has_zero:
         return (x > 0).select(code, form.nan)

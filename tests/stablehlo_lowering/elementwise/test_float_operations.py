@@ -1,0 +1,104 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.special
+from awkward_values import assert_identical, assert_identical_to_cpu, floats, pairs, run
+from jax import lax
+
+ULPS = 8
+UNARY = {
+    "exp": (lax.exp, np.exp),
+    "log": (lax.log, np.log),
+    "expm1": (lax.expm1, np.expm1),
+    "log1p": (lax.log1p, np.log1p),
+    "tanh": (lax.tanh, np.tanh),
+    "erf": (lax.erf, scipy.special.erf),
+    "sin": (lax.sin, np.sin),
+    "cos": (lax.cos, np.cos),
+    "tan": (lax.tan, np.tan),
+    "cbrt": (lax.cbrt, np.cbrt),
+    "rsqrt": (lax.rsqrt, lambda x: 1 / np.sqrt(x)),
+}
+
+
+def assert_accurate(actual, reference, *arguments):
+    with np.errstate(all="ignore"):
+        expected = reference(*(np.float64(x) for x in arguments)).astype(np.float32)
+    is_ordinary = np.isfinite(expected) & (expected != 0)
+    assert_identical(actual[~is_ordinary], expected[~is_ordinary])
+    np.testing.assert_array_max_ulp(actual[is_ordinary], expected[is_ordinary], ULPS)
+
+
+@pytest.mark.parametrize("name", UNARY)
+def test_special_functions_over_their_whole_range(name):
+    function, reference = UNARY[name]
+    near_right_angles = np.float32(np.pi / 2 * np.arange(1, 700_000, 997))
+    x = np.concatenate([floats("float32", 2000, 125), near_right_angles])
+    assert_accurate(run("npu", function, x), reference, x)
+
+
+@pytest.mark.parametrize(("function", "reference"), [(lax.pow, np.power), (lax.atan2, np.arctan2)])
+def test_special_functions_of_two_arguments(function, reference):
+    x, y = pairs(np.append(floats("float32", 50, 30), np.float32([1 + 2**-20, 1 - 2**-24])))
+    assert_accurate(run("npu", function, x, y), reference, x, y)
+
+
+def test_special_functions_of_scalars():
+    def functions(x):
+        return jnp.stack([lax.sin(x), lax.tanh(x), x**-1.5, lax.rem(x, np.float32(0.3))])
+
+    def reference(x):
+        return np.array([np.sin(x), np.tanh(x), x**-1.5, np.fmod(x, np.float32(0.3))])
+
+    for x in np.float32([0.1, 3e20]):
+        assert_accurate(run("npu", functions, x), reference, x)
+
+
+def test_constant_exponents():
+    x, exponents = floats("float32"), (0.5, -0.5, -1.0, 2.0, 3.0)
+    for result, y in zip(
+        run("npu", lambda x: [x**y for y in exponents], x), exponents, strict=True
+    ):
+        assert_accurate(result, np.power, x, np.full_like(x, y))
+
+
+def test_powers_of_two_are_exact():
+    n = np.arange(-126, 128, dtype=np.float32)
+    assert_identical(run("npu", lambda n: 2.0**n, n), np.exp2(n))
+
+
+def test_remainder_is_exact():
+    x, y = pairs(floats("float32", largest_exponent=140))
+    with np.errstate(invalid="ignore"):
+        assert_identical(run("npu", lax.rem, x, y), np.fmod(x, y))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "float8_e4m3fn"])
+def test_exact_operations(dtype):
+    def operations(x, y):
+        unary = lax.neg, lax.abs, lax.sign, lax.floor, lax.ceil, lax.round, jnp.rint, lax.is_finite
+        binary = lax.add, lax.sub, lax.mul, lax.div, lax.lt, lax.ge, lax.ne
+        return {f.__name__: f(x) for f in unary} | {f.__name__: f(x, y) for f in binary}
+
+    assert_identical_to_cpu(operations, *pairs(floats(jnp.dtype(dtype), largest_exponent=20)))
+
+
+def test_nan_wins_a_maximum_or_minimum():
+    x, y = pairs(floats("float32"))
+    larger, smaller = run("npu", lambda x, y: (lax.max(x, y), lax.min(x, y)), x, y)
+    np.testing.assert_array_equal([larger, smaller], [np.maximum(x, y), np.minimum(x, y)])
+
+
+def test_total_order():
+    x, y = pairs(np.append(floats("float32"), np.float32(-np.nan)))
+    assert_identical_to_cpu(lambda x, y: {"<": jax._src.lax.lax.lt_to_p.bind(x, y)}, x, y)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_reduce_precision(dtype):
+    def reduced(x):
+        formats = (8, 7), (5, 10), (4, 3), (2, 1), (3, 0), (11, 52)
+        return {str(bits): lax.reduce_precision(x, *bits) for bits in formats}
+
+    assert_identical_to_cpu(reduced, floats(dtype, 200, 9))

@@ -1,0 +1,72 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+
+def run(platform, function, *arguments):
+    return jax.device_get(jax.jit(function)(*jax.device_put(arguments, jax.devices(platform)[0])))
+
+
+def numbers(*shape, seed=0):
+    return (np.random.default_rng(seed).normal(size=(*shape, 2)) @ [1, 1j]).astype(np.complex64)
+
+
+FUNCTIONS = {
+    "abs": (jnp.abs, np.abs),
+    "sign": (jnp.sign, lambda z: z / abs(z)),
+    "reciprocal": (lambda z: (2 - 1j) / z, lambda z: (2 - 1j) / z),
+    "sqrt": (jnp.sqrt, np.sqrt),
+    "rsqrt": (lax.rsqrt, lambda z: 1 / np.sqrt(z)),
+    "log": (jnp.log, np.log),
+    "log1p": (jnp.log1p, lambda z: np.where(abs(z) < 1e-6, z - z * z / 2, np.log(1 + z))),
+    "expm1": (jnp.expm1, np.expm1),
+    "cos": (jnp.cos, np.cos),
+    "tan": (jnp.tan, np.tan),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_functions_from_tiny_to_huge_arguments(name):
+    function, reference = FUNCTIONS[name]
+    z = numbers(600) * np.logspace(-30, 30, 600, dtype=np.float32)
+    z = np.append(z, np.complex64([-4, 1j, 88.9 + 0.8j, 0.6 + 0.80001j]))
+    with np.errstate(all="ignore"):
+        expected = reference(z.astype(np.complex128))
+    fits = (abs(expected.real) < 3e38) & (abs(expected.imag) < 3e38)
+    np.testing.assert_allclose(run("npu", function, z)[fits], expected[fits], rtol=2e-6)
+
+
+PROGRAMS = {
+    "arithmetic": lambda z, w: (z * w.conj() - 2j, z**w, jnp.maximum(z, w), z == w, z.imag),
+    "movement": lambda z, w: jnp.pad(jnp.concatenate([z.T, w.T[::-1]]), 1, constant_values=1j),
+    "gather": lambda z, w: z[jnp.argmax(w.real, 0)],
+    "reductions": lambda z, w: (z.sum(0), z.prod(1), w.max(), jnp.cumsum(z, 1)),
+    "scatter": lambda z, w: (z.at[jnp.array([1, 1])].add(w[:2]), z.at[jnp.array([2])].mul(w[0])),
+    "sort": lambda z, w: jnp.sort(z.round()),
+    "products": lambda z, w: (z @ w.T, jnp.convolve(z[0], w[1])),
+    "loop": lambda z, w: lax.scan(lambda carry, row: (carry * row + w[0], carry), z[0], w),
+    "branch": lambda z, w: lax.cond(z[0, 0].real > 0, lambda: z * w, lambda: w),
+    "gradient": lambda z, w: jax.grad(lambda z: jnp.abs(z * w).sum())(z),
+    "empty": lambda z, w: (z[:0] * 2, jnp.concatenate([z[:0], w]), z[:0].sum(0)),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_programs_match_the_cpu(name):
+    z, w = numbers(5, 7), numbers(5, 7, seed=1)
+    actual, expected = (jax.tree.leaves(run(x, PROGRAMS[name], z, w)) for x in ("npu", "cpu"))
+    for a, e in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(a, e, rtol=1e-5, atol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.complex128])
+def test_doubles_are_moved_but_refuse_arithmetic(dtype):
+    x = (np.arange(12).reshape(3, 4) / 7 * (1 + 1j if dtype == np.complex128 else 1)).astype(dtype)
+    with jax.enable_x64():
+        moved = run("npu", lambda x: jnp.where(x == x[1, 1], 0, x).T[::-1], x)
+        np.testing.assert_array_equal(moved, np.where(x == x[1, 1], 0, x).T[::-1], strict=True)
+        message = rf"(?s)multiply\({x.dtype}.*no float64 arithmetic.*astype.*test_complex_arrays.py"
+        with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+            run("npu", lambda x: x * x, x)

@@ -1,0 +1,36 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "options"),
+    [
+        ("fft", (3, 1), {}),
+        ("fft", (3, 29), {}),
+        ("ifft", (2, 1000), {}),
+        ("fft", (2**15,), {}),  # Three stages.
+        ("fft", (2, 262), {}),  # Twice a prime that is too large for a radix.
+        ("fftn", (4, 5, 6), {}),
+        ("rfft2", (2, 6, 9), {}),
+        ("irfft2", (6, 5), {"s": (6, 8)}),
+        ("irfft", (2, 5), {"n": 9}),
+    ],
+)
+def test_matches_numpy(name, shape, options):
+    parts = np.random.default_rng(0).normal(size=(*shape, 2)).astype(np.float32)
+    x = parts[..., 0] if name.startswith("r") else parts.view(np.complex64)[..., 0]
+    on_npu = jax.device_put(x, jax.devices("npu")[0])
+    actual = jax.jit(lambda x: getattr(jnp.fft, name)(x, **options))(on_npu)
+    expected = getattr(np.fft, name)(x.astype(np.result_type(x, np.float64)), **options)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-6 * abs(expected).max())
+
+
+def test_work_grows_as_n_log_n():
+    def flops(n):
+        device = jax.sharding.SingleDeviceSharding(jax.devices("npu")[0])
+        x = jax.ShapeDtypeStruct((n,), np.complex64, sharding=device)
+        return jax.jit(jnp.fft.fft).lower(x).compile().cost_analysis()["flops"]
+
+    assert flops(2**15) < 64 * 3 * flops(2**9)
