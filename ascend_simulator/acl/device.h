@@ -13,8 +13,7 @@ namespace ascend_simulator {
 struct Device {
   int id() const;
 
-  std::atomic<int> streams{0};
-  std::atomic<int> events{0};
+  std::atomic<int> streams{1};                  // The default stream counts.
   std::atomic<bool> reaches[kMaxDevices] = {};  // Peer access is one-way.
   alignas(64) char hardware_sync_area[64] = {};
 };

@@ -10,7 +10,6 @@ namespace ascend_simulator {
 namespace {
 
 constexpr int kStreamsPerDevice = 1984;
-constexpr int kEventsPerDevice = 65536;
 constexpr size_t kQueueDepth = 1024;
 
 struct Event {
@@ -32,12 +31,6 @@ struct Event {
   const bool timed;
   std::atomic<Clock::time_point> reached{};
 };
-
-void TakeOne(std::atomic<int>& in_use, int limit, int code) {
-  if (in_use++ < limit) return;
-  --in_use;
-  Refuse(code, "all ", limit, " of this device are in use");
-}
 
 }  // namespace
 
@@ -84,7 +77,8 @@ ASCEND_EXPORT aclError aclrtCreateStream(aclrtStream* stream) {
   return Enter(kAcl, __func__, [&] {
     Device& device = CurrentDevice();
     aclrtStream& created = Pointee(stream);
-    TakeOne(device.streams, kStreamsPerDevice, ACL_ERROR_RT_NO_STREAM_RESOURCE);
+    Require(++device.streams <= kStreamsPerDevice, ACL_ERROR_RT_NO_STREAM_RESOURCE,
+            "a device has only ", kStreamsPerDevice, " streams");
     created = Handles<Stream>::Add(std::make_shared<Stream>(device));
   });
 }
@@ -97,13 +91,12 @@ ASCEND_EXPORT aclError aclrtCreateEventExWithFlag(aclrtEvent* event, uint32_t fl
   return Enter(kAcl, __func__, [&] {
     Device& device = CurrentDevice();
     aclrtEvent& created = Pointee(event);
-    TakeOne(device.events, kEventsPerDevice, ACL_ERROR_RT_NO_EVENT_RESOURCE);
     created = Handles<Event>::Add(std::make_shared<Event>(device, flags & ACL_EVENT_TIME_LINE));
   });
 }
 
 ASCEND_EXPORT aclError aclrtDestroyEvent(aclrtEvent event) {
-  return Enter(kAcl, __func__, [&] { --Handles<Event>::Remove(event)->device.events; });
+  return Enter(kAcl, __func__, [&] { Handles<Event>::Remove(event); });
 }
 
 ASCEND_EXPORT aclError aclrtRecordEvent(aclrtEvent handle, aclrtStream stream_handle) {

@@ -73,7 +73,13 @@ struct Payload {
   const Type* type;
 };
 
-std::string ReductionName(HcclDataType code, HcclReduceOp op) {
+// Gives the reduction's name.
+std::string CheckReduction(const void* send, const void* receive, HcclDataType code,
+                           HcclReduceOp op) {
+  const uintptr_t addresses =
+      reinterpret_cast<uintptr_t>(send) | reinterpret_cast<uintptr_t>(receive);
+  Require(addresses % kTypes[code].bytes == 0, HCCL_E_PARA, "a buffer is not aligned for ",
+          kTypes[code].name);
   Require(static_cast<size_t>(op) < std::size(kReductionNames), HCCL_E_PARA, "unknown reduction ",
           op);
   const bool no_product = code == HCCL_DATA_TYPE_INT16 || code == HCCL_DATA_TYPE_BFP16;
@@ -144,7 +150,7 @@ ASCEND_EXPORT HcclResult HcclAllReduce(void* send, void* receive, uint64_t count
                                        HcclReduceOp op, HcclComm handle, aclrtStream stream) {
   return HcclResult(Enter(kHccl, __func__, [&] {
     const Payload payload(count, type);
-    const std::string call = payload.In("an all-reduce " + ReductionName(type, op));
+    const std::string call = payload.In("an all-reduce " + CheckReduction(send, receive, type, op));
     const size_t total = payload.bytes(), ranks = RankCount(handle);
     const size_t share = (count + ranks - 1) / ranks * payload.type->bytes;
     Communicator::Submit(handle, stream, {{send, total}, {receive, total}}, [=](Communicator& c) {
@@ -162,7 +168,8 @@ ASCEND_EXPORT HcclResult HcclReduceScatter(void* send, void* receive, uint64_t c
                                            aclrtStream stream) {
   return HcclResult(Enter(kHccl, __func__, [&] {
     const Payload payload(count, type);
-    const std::string call = payload.In("a reduce-scatter " + ReductionName(type, op));
+    const std::string call =
+        payload.In("a reduce-scatter " + CheckReduction(send, receive, type, op));
     const size_t share = payload.bytes(), total = share * RankCount(handle);
     Communicator::Submit(handle, stream, {{send, total}, {receive, share}}, [=](Communicator& c) {
       c.AgreeWithAll(call);
