@@ -11,7 +11,6 @@ from stablehlo_lowering.legalize.regions import vectorized
 # Longer sequences are cut into pieces: for the cores' sake if they are few, and else for accuracy.
 _MAX_LENGTH_OF_FEW, _MAX_LENGTH = 1024, 16384
 _FEW = 1024
-_PIECE = 256
 
 
 def cumulative(
@@ -41,20 +40,23 @@ def _scan_in_pieces(
 ) -> list[Value]:
     """Scans each piece, then the pieces' totals, and brings each piece the total before it."""
     outer, length, inner = xs[0].shape
-    count = -(-length // _PIECE)
-    shape = (outer, count, _PIECE, inner)
+    root = math.isqrt(length)
+    # A length that divides the sequence spares a padded copy of it.
+    piece = next((n for n in range(root, 4 * root) if length % n == 0), root)
+    count = -(-length // piece)
+    shape = (outer, count, piece, inner)
 
     def padded(arrays: Sequence[Value], low: int, high: int) -> list[Value]:
         pairs = zip(arrays, inits, strict=True)
         return [ops.pad(x, init, (0, low, 0), (0, high, 0)) for x, init in pairs]
 
-    pieces = [ops.reshape(x, shape) for x in padded(xs, 0, count * _PIECE - length)]
+    pieces = [ops.reshape(x, shape) for x in padded(xs, 0, count * piece - length)]
     within = cumulative(pieces, inits, 2, body, reverse)
-    last, shift = (0, -1) if reverse else (_PIECE - 1, 1)
+    last, shift = (0, -1) if reverse else (piece - 1, 1)
     steps = [(0, 1), (1, 1), (3, 1)]
     totals = [ops.view(x, (outer, count, inner), (0, 0, last, 0), steps) for x in within]
     running = _scan_middle(padded(totals, shift, -shift), inits, body, reverse)
     before = [ops.broadcast(x, shape, (0, 1, 3)) for x in running]
     results = vectorized(body, [*within, *before] if reverse else [*before, *within])
-    whole = (outer, count * _PIECE, inner)
+    whole = (outer, count * piece, inner)
     return [ops.slice_axis(ops.reshape(x, whole), 1, 0, length) for x in results]

@@ -17,6 +17,7 @@ from stablehlo_lowering.legalize.rules import rule
 _MAX_SELECTS = 4  # Updates to one group that are worth a select over all of it, each.
 _SMALL = 1 << 14  # Elements that cost less to pass over than a launch does.
 _MIN_ROW = 16  # Elements that are worth a DMA.
+_MAX_COPIES, _MIN_SHARE = 40, 1024  # Private copies of the targets, and the updates to each.
 _DMA_COST = 2048  # Elements that can be passed over while one is updated by DMA.
 
 
@@ -174,8 +175,35 @@ def _by_kernel(scatter: _Scatter) -> list[Value]:
             for x in (_slots(scatter, rank), *scatter.updates)
         )
         targets = [ops.reshape(x, (groups, group_size)) for x in scatter.targets]
-        results = scatter_elements(targets, slots, updates, scatter.body)
+        results = _elements(targets, slots, updates, scatter.body)
     return [ops.reshape(x, shape) for x in results]
+
+
+def _elements(
+    targets: Sequence[Value], slots: Value, updates: Sequence[Value], body: Graph
+) -> Sequence[Value]:
+    """When updates far outnumber their targets, as in a histogram, the cores divide the updates
+    and not the targets: each reduces into a copy of its own, and the copies are reduced after.
+    """
+    (groups, size), count = targets[0].shape, slots.shape[1]
+    kind = ops.reduction_kind(body)
+    copies = min(count // max(size, _MIN_SHARE), _MAX_COPIES // groups)
+    if kind is None or copies < 4 or slots.size > dtypes.highest(slots.dtype):
+        return scatter_elements(targets, slots, updates, body)
+
+    (target,), share = targets, -(-count // copies)
+    shape = (groups, copies, share)
+    slots, values = (
+        ops.reshape(ops.pad(x, fill, (0, 0), (0, copies * share - count)), shape)
+        for x, fill in ((slots, -1), (updates[0], 0))
+    )
+    group, copy = (ops.iota(shape, axis, slots.dtype) for axis in (0, 1))
+    slots = ops.select(slots < 0, -1, slots + (group * (copies - 1) + copy) * size)
+    blank = full((groups * copies, size), ops.identity(kind, target.dtype), target.dtype)
+    slots, values = (ops.reshape(x, (groups * copies, share)) for x in (slots, values))
+    (partial,) = scatter_elements([blank], slots, [values], body)
+    total = ops.reduce(ops.reshape(partial, (groups, copies, size)), kind, [1])
+    return [ops.apply(kind, target, total)]
 
 
 def _slots(scatter: _Scatter, rank: int) -> Value:

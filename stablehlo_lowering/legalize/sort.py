@@ -13,6 +13,7 @@ from stablehlo_lowering.graph import Graph, Op, Value, replay
 from stablehlo_lowering.legalize.regions import plain_comparison, scalar_region, vectorized
 from stablehlo_lowering.legalize.rules import custom_call, rule
 
+_MAX_ROUNDS = 4
 _MIN_GROUP = 8
 _MIN_PRUNED = 4096  # Fewer elements are sorted sooner than the extra launches start.
 
@@ -52,6 +53,8 @@ def _best(operands: Sequence[Value], axis: int, count: int, is_largest: bool) ->
 def _least(key: Value, count: int) -> Value:
     """The positions of the `count` least keys of each row, in order."""
     rows, length = key.shape
+    if count <= _MAX_ROUNDS:
+        return _least_by_rounds(key, count)
     less = ops.scalar_function(lambda a, b: [a < b], [key.dtype] * 2)
     size = 1 << math.isqrt(length // count).bit_length() - 1
     if size < _MIN_GROUP or key.size < _MIN_PRUNED:
@@ -68,6 +71,23 @@ def _least(key: Value, count: int) -> Value:
         ops.reshape(x, (rows, count * size)) for x in (candidates, best * size + ops.iota(shape, 2))
     )
     return ops.slice_axis(sorted_positions([candidates], less, positions), 1, 0, count)
+
+
+def _least_by_rounds(key: Value, count: int) -> Value:
+    """Takes the first of the least keys that are left, again and again. These reductions fuse."""
+    length = key.shape[1]
+
+    def least(x: Value) -> Value:
+        return ops.broadcast(ops.reduce(x, "minimum", [1]), key.shape, [0])
+
+    columns, found = ops.iota(key.shape, 1), []
+    for _ in range(count):
+        first = least(ops.select(key.eq(least(key)), columns, length))
+        found.append(ops.slice_axis(first, 1, 0, 1))
+        is_taken = columns.eq(first)
+        key = ops.select(is_taken, dtypes.highest(key.dtype), key)
+        columns = ops.select(is_taken, length, columns)
+    return ops.concatenate(found, 1)
 
 
 def _rows(x: Value, axis: int) -> Value:
