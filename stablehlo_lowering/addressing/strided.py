@@ -42,6 +42,10 @@ class Strided(NamedTuple):
         return tuple(size for size, _ in self.runs)
 
     @property
+    def varies(self) -> bool:
+        return any(stride for _, stride in self.runs)
+
+    @property
     def is_dense(self) -> bool:
         """Whether it walks one contiguous range, in order."""
         return not self.dynamic and [stride for _, stride in self.runs] in ([], [1])

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -25,6 +25,7 @@ from stablehlo_lowering.elementwise.lanes import (
     compute_element,
     exact,
     is_minifloat,
+    literal,
     zero_extended,
 )
 from stablehlo_lowering.kernel import KernelBuilder, Tile
@@ -82,8 +83,8 @@ def _special(function: OnTiles, arity: int = 1) -> Rule:
     return Rule(arity, floating=_loose(partial(Tile.on_vector_unit, function)))
 
 
-def _arithmetic(function: OnTiles, on_booleans: OnTiles | None = None, arity: int = 2) -> Rule:
-    return Rule(arity, on_booleans and _closed(on_booleans), _loose(function), _loose(function))
+def _arithmetic(function: OnTiles, on_booleans: OnTiles | None = None) -> Rule:
+    return Rule(2, on_booleans and _closed(on_booleans), _loose(function), _loose(function))
 
 
 def _extreme(function: OnTiles, on_booleans: OnTiles, arity: int = 2) -> Rule:
@@ -130,7 +131,7 @@ OPERATIONS: Mapping[str, Rule] = {
     "add": _arithmetic(operator.add, operator.or_),
     "subtract": _arithmetic(operator.sub),
     "multiply": _arithmetic(operator.mul, operator.and_),
-    "fma": _arithmetic(lambda a, b, c: a * b + c, arity=3),
+    "fma": Rule(3, floating=_of_lanes(lambda *xs: floats.fma(*(exact(x).tile for x in xs)))),
     "divide": Rule(2, integer=_of_lanes(division.quotient), floating=_of_lanes(_divide)),
     "remainder": Rule(
         2,
@@ -189,6 +190,7 @@ OPERATIONS: Mapping[str, Rule] = {
     "exp2": _special(exponentials.exp2),
     "exponential_minus_one": _special(exponentials.expm1),
     "log": _special(Tile.log),
+    "log2": _special(exponentials.log2),
     "log_plus_one": _special(exponentials.log1p),
     "logistic": _special(exponentials.logistic),
     "tanh": _special(exponentials.tanh),
@@ -215,15 +217,22 @@ def apply(name: str, operands: Sequence[Lanes], dtype: DType, attrs: Mapping[str
     return exact(result) if is_minifloat(dtype) else result
 
 
-@cache
-def cost(name: str, operand_dtype: DType) -> int:
-    """About how many vector calls an operation takes, found by writing it out."""
-    writer = KernelBuilder(Target()).writer
+@lru_cache(1024, typed=True)
+def cost(name: str, operand_dtype: DType, known: Any = None) -> int:
+    """About how many vector calls an operation takes, found by writing it out.
+
+    `known` is the last operand, if that is a constant.
+    """
+    k = KernelBuilder(Target())
+    writer = k.writer
     types = [operand_dtype] * OPERATIONS[name].arity
     if name == "select":
         types[0] = BOOL
     operands = [Lanes(empty(writer, (32,), compute_element(x)), x) for x in types]
+    if known is not None:
+        operands[-1] = literal(k, known)
     converted = F32 if name == "convert" else operand_dtype
     apply(name, operands, converted, {})
-    free = ("tensor.empty", "linalg.fill", "arith.bitcast", "arith.constant")
-    return max(sum(not any(x in line for x in free) for line in writer.lines), 1)
+    free = ("tensor.empty", "linalg.fill", "arith.bitcast")
+    calls = (line for line in writer.lines if "tensor<" in line)
+    return max(sum(not any(x in line for x in free) for line in calls), 1)

@@ -12,6 +12,7 @@ from stablehlo_lowering.addressing.domain import kept
 from stablehlo_lowering.addressing.index import Atom, Axis, Digit, Dynamic, Index, axes_of
 from stablehlo_lowering.elementwise import Lanes
 from stablehlo_lowering.fusion.expression import REDUCING, Body, Expression, Store
+from stablehlo_lowering.fusion.roots import is_specialised
 from stablehlo_lowering.graph import Value
 from stablehlo_lowering.kernel import Buffer, KernelBuilder, Tile
 
@@ -181,10 +182,7 @@ class Emitter(abc.ABC):
     def _declare_constants(self) -> dict[Expression, Block]:
         """Passes constants at launch, unless they are common or their value picks the code."""
         decisive = {
-            x.operands[1]
-            for x in self.body.expressions
-            if x.kind in ("power", "remainder")
-            or (x.kind == "divide" and dtypes.is_integer(x.value.dtype))
+            x.operands[-1] for x in self.body.expressions if x.operands and is_specialised(x.op)
         }
         blocks = {}
         for x in self.body.expressions:

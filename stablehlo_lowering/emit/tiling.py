@@ -11,6 +11,7 @@ from stablehlo_lowering import elementwise
 from stablehlo_lowering.addressing.domain import kept, size_of
 from stablehlo_lowering.addressing.index import Axis, Dynamic, Index, axes_of
 from stablehlo_lowering.fusion.expression import REDUCING, Body, Expression
+from stablehlo_lowering.fusion.roots import weight_of
 from stablehlo_lowering.kernel import aligned
 from stablehlo_lowering.target import Target
 
@@ -122,11 +123,7 @@ def _bytes_per_lane(body: Body, column: Axis, crossing: list[Axis]) -> int:
     live = peak = 0
     for position, x in enumerate(tiles):
         live += 1
-        calls = (
-            elementwise.cost(x.kind, x.op.operands[-1].dtype)
-            if x.kind in elementwise.OPERATIONS
-            else 0
-        )
+        calls = weight_of(x.op) if x.kind in elementwise.OPERATIONS else 0
         peak = max(peak, live + min(calls // 2, 8))
         live -= ends[position]
 

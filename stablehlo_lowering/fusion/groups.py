@@ -91,7 +91,11 @@ def _can_share_kernel(members: list[Member], domain: Domain) -> bool:
                 return False
             if value not in written:
                 arrays.add(value)
-            elif value not in computed or spread is None or (any(axis.reduced for axis in spread) and not (spans_all and spread == pattern)):
+            elif (
+                value not in computed
+                or spread is None
+                or (any(axis.reduced for axis in spread) and not (spans_all and spread == pattern))
+            ):
                 return False
     return (
         sum(x.size > 1 for x in arrays) + sum(bool(x.pieces[0].placement) for x in members)

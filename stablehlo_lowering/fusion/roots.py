@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from stablehlo_lowering import elementwise, ops
+from stablehlo_lowering import dtypes, elementwise, ops
 from stablehlo_lowering.addressing.strided import base, window_of
 from stablehlo_lowering.fusion.expression import REDUCING
 from stablehlo_lowering.graph import Graph, Op, Value
@@ -31,9 +31,18 @@ def is_inlinable(value: Value) -> bool:
     )
 
 
+def is_specialised(op: Op) -> bool:
+    """Whether the operation has shorter code if its last operand is written into the kernel."""
+    if op.name == "divide":
+        return dtypes.is_integer(op.result.dtype)
+    return op.name in ("power", "remainder") or op.name.startswith("shift")
+
+
 def weight_of(op: Op) -> int:
     if op.name in elementwise.OPERATIONS:
-        calls = elementwise.cost(op.name, op.operands[-1].dtype)
+        last = op.operands[-1]
+        known = ops.splat_value(last) if is_specialised(op) else None
+        calls = elementwise.cost(op.name, last.dtype, known)
         return max(
             calls if op.result.size > 1 else calls // 3, 1
         )  # Scalars have more instructions.
@@ -98,19 +107,18 @@ def choose_roots(graph: Graph) -> set[Value]:
     for op in reversed(graph.ops):
         if not (operands := fused_operands(op)):
             continue
-        value, own = op.results[0], {(op, None, False)}
+        value = op.results[0]
         mine = uses.pop(value, set())
-        weight = weight_of(op) + LOAD_WEIGHT * sum(_is_array(base(x), roots) for x in operands)
-        if is_inlinable(value) and value not in roots:
+        kernels = {kernel for kernel, _, _ in mine}
+        weight = 0 if op.name == "view" else weight_of(op)
+        weight += LOAD_WEIGHT * sum(_is_array(x, op, roots) for x in set(map(base, operands)))
+        if is_inlinable(value) and op.name != "view":
             once = len(mine) == 1 and not any(repeated for _, _, repeated in mine)
-            free = op.name == "view" or (value in cheap and len(mine) <= _MAX_COPIES)
-            fits = op.name == "view" or all(
-                weights[kernel] + weight <= MAX_WEIGHT for kernel, _, _ in mine
-            )
-            if not ((once or free) and fits):
+            free = value in cheap and len(mine) <= _MAX_COPIES
+            if not (once or free) or any(weights[x] + weight > MAX_WEIGHT for x in kernels):
                 roots.add(value)
         if value in roots or not is_inlinable(value):
-            mine = own
+            mine = {(op, None, False)}
         for kernel, _, _ in mine:
             weights[kernel] += weight
         for position, operand in enumerate(operands):
@@ -122,12 +130,14 @@ def choose_roots(graph: Graph) -> set[Value]:
     return {x for x in roots if is_inlinable(x) and not x.made_by("constant")}
 
 
-def _is_array(value: Value, roots: set[Value]) -> bool:
-    return value.size > 1 and (value in roots or not is_inlinable(value))
+def _is_array(operand: Value, op: Op, roots: set[Value]) -> bool:
+    """Whether the operand takes a tile of its own to load."""
+    is_scalar = operand.size == 1 or (op.name == "view" and not window_of(op).varies)
+    return not is_scalar and (operand in roots or not is_inlinable(operand))
 
 
 def _worth_recomputing(graph: Graph, roots: set[Value]) -> set[Value]:
-    """Values that take a few operations on at most one array of their own size."""
+    """Values that take a few operations on few arrays of their own size."""
     users = Counter(base(x) for op in graph.ops if op.name != "reshape" for x in set(op.operands))
     recipes: dict[Value, tuple[frozenset[Op], frozenset[Value]]] = {}
     for op in graph.ops:
@@ -147,6 +157,12 @@ def _worth_recomputing(graph: Graph, roots: set[Value]) -> set[Value]:
                 arrays.add(operand)
         else:
             large = sum(x.size >= max(value.size, TINY) for x in arrays)
-            if large <= 1 and len(arrays) <= 6 and sum(map(weight_of, steps)) <= _RECOMPUTE_WEIGHT:
+            # Reading two arrays again moves no more than writing this one and reading it back.
+            most = 2 if users[value] <= 2 else 1
+            if (
+                large <= most
+                and len(arrays) <= 6
+                and sum(map(weight_of, steps)) <= _RECOMPUTE_WEIGHT
+            ):
                 recipes[value] = frozenset(steps), frozenset(arrays)
     return set(recipes)
