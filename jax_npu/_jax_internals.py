@@ -44,6 +44,7 @@ def extend_jax(find_compilation: Callable[[Any], Compilation]) -> None:
     mlir._platforms_with_donation.append(PLATFORM)
     _enable_callbacks(find_compilation)
     _enable_eigh()
+    _unfuse_polynomials()
     _enable_persistent_cache()
     _enable_as_text(find_compilation)
 
@@ -106,6 +107,15 @@ def _enable_eigh() -> None:
     from jax._src.tpu.linalg import eigh
 
     mlir.register_lowering(linalg.eigh_p, eigh._eigh_tpu_lowering, platform=PLATFORM)
+
+
+def _unfuse_polynomials() -> None:
+    """JAX 0.12 would ask for `fma` where two roundings will do, and that is slow to emulate."""
+    from jax._src.lax import lax
+
+    if (fmuladd := getattr(lax, "fmuladd_p", None)) is not None:
+        unfused = mlir.lower_fun(lambda a, b, c: a * b + c, multiple_results=False)
+        mlir.register_lowering(fmuladd, unfused, platform=PLATFORM)
 
 
 def _enable_persistent_cache() -> None:

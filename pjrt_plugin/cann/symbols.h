@@ -78,6 +78,7 @@ CANN_SYMBOL(aclnnStatus, aclnnConvolutionBackward, void*, uint64_t, aclOpExecuto
 // HCCL.
 CANN_SYMBOL(HcclResult, HcclGetRootInfo, HcclRootInfo*)
 CANN_SYMBOL(HcclResult, HcclCommInitRootInfo, uint32_t, const HcclRootInfo*, uint32_t, HcclComm*)
+CANN_SYMBOL(HcclResult, HcclCommDestroy, HcclComm)
 CANN_SYMBOL(HcclResult, HcclAllReduce, void*, void*, uint64_t, HcclDataType, HcclReduceOp, HcclComm,
             aclrtStream)
 CANN_SYMBOL(HcclResult, HcclAllGather, void*, void*, uint64_t, HcclDataType, HcclComm, aclrtStream)

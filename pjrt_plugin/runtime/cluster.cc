@@ -64,15 +64,26 @@ Device* Cluster::LocalDevice(int id) const {
   return member.process == process_ ? Runtime::Get().devices[member.ordinal].get() : nullptr;
 }
 
-HcclComm Cluster::Communicator(const std::vector<int>& ids, size_t rank) const {
-  std::string key = prefix_ + "communicator";
-  for (const int id : ids) key += "-" + std::to_string(id);
-  auto& communicators = LocalDevice(ids[rank])->communicators;
-  if (const auto known = communicators.find(key); known != communicators.end())
-    return known->second;
+Communicator& Cluster::FindCommunicator(const std::vector<int>& ids, size_t rank) const {
+  Communicator fresh{prefix_ + "communicator", static_cast<uint32_t>(ids.size()),
+                     static_cast<uint32_t>(rank)};
+  for (const int id : ids) {
+    fresh.name += "-" + std::to_string(id);
+    fresh.spans_processes |= members_[id].process != process_;
+  }
+  return LocalDevice(ids[rank])->communicators.try_emplace(fresh.name, fresh).first->second;
+}
 
+void Cluster::Connect(Communicator& communicator) const {
+  if (communicator.handle != nullptr) return;
+  // Processes may disagree on which run failed, and would then pair up different runs.
+  if (communicator.spans_processes && communicator.connections > 0) {
+    throw Error(Code::kUnavailable,
+                "An earlier failure broke the link to the job's other processes. Restart the job.");
+  }
+  const std::string key = communicator.name + "/" + std::to_string(communicator.connections++);
   HcclRootInfo root;
-  if (rank == 0) {
+  if (communicator.rank == 0) {
     CANN_CALL(HcclGetRootInfo, &root);
     store_->Put(key, std::string(root.internal, sizeof root));
   } else {
@@ -80,9 +91,9 @@ HcclComm Cluster::Communicator(const std::vector<int>& ids, size_t rank) const {
     if (bytes.size() != sizeof root) throw Error(Code::kInternal, "HCCL's root info is damaged");
     std::memcpy(&root, bytes.data(), sizeof root);
   }
-  HcclComm communicator = nullptr;
-  CANN_CALL(HcclCommInitRootInfo, ids.size(), &root, rank, &communicator);
-  return communicators[key] = communicator;
+  HcclComm handle = nullptr;
+  CANN_CALL(HcclCommInitRootInfo, communicator.size, &root, communicator.rank, &handle);
+  communicator.handle = handle;
 }
 
 }  // namespace npu

@@ -40,9 +40,11 @@ class Cluster {
   // Null for a device of another process.
   Device* LocalDevice(int id) const;
 
-  // The communicator of the devices `ids`, in rank order, for the one of them at `rank`. A new one
-  // is made only when all of them ask, each from its own queue.
-  HcclComm Communicator(const std::vector<int>& ids, size_t rank) const;
+  // The communicator of the devices `ids`, in rank order, for the one of them at `rank`.
+  Communicator& FindCommunicator(const std::vector<int>& ids, size_t rank) const;
+
+  // Unless it is connected already, waits for every member to do the same from its own queue.
+  void Connect(Communicator& communicator) const;
 
  private:
   const int process_;

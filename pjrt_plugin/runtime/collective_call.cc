@@ -39,9 +39,7 @@ CollectiveCall::CollectiveCall(const Collective& op, const Cluster& cluster,
       if (pair.at(1) == partition) source_ = pair.at(0);
     }
     // Every device helps to make the communicator, whether or not it uses it here.
-    HcclComm everyone =
-        device_ids.size() > 1 ? cluster.Communicator(device_ids, partition) : nullptr;
-    if (target_ != partition) communicator_ = everyone;
+    if (device_ids.size() > 1) communicator_ = &cluster.FindCommunicator(device_ids, partition);
     return;
   }
   for (const std::vector<size_t>& group : op.groups) {
@@ -49,7 +47,7 @@ CollectiveCall::CollectiveCall(const Collective& op, const Cluster& cluster,
     if (position == group.end()) continue;
     std::vector<int> ids;
     for (const size_t member : group) ids.push_back(device_ids.at(member));
-    if (ids.size() > 1) communicator_ = cluster.Communicator(ids, position - group.begin());
+    if (ids.size() > 1) communicator_ = &cluster.FindCommunicator(ids, position - group.begin());
     return;
   }
   throw Error(Code::kInvalidArgument,
@@ -62,7 +60,7 @@ void CollectiveCall::Run(const Bases& bases, aclrtStream stream) const {
   const uint64_t size = op_.count * op_.element->size;
   if (size == 0) return;
   if (op_.kind == Collective::kPermute && !source_ && !target_) return;
-  if (communicator_ == nullptr) {
+  if (communicator_ == nullptr || target_ == communicator_->rank) {
     if (send == receive) return;
     return CANN_CALL(aclrtMemcpyAsync, receive, size, send, size, ACL_MEMCPY_DEVICE_TO_DEVICE,
                      stream);
@@ -70,15 +68,15 @@ void CollectiveCall::Run(const Bases& bases, aclrtStream stream) const {
   switch (op_.kind) {
     case Collective::kAllReduce:
       return CANN_CALL(HcclAllReduce, send, receive, op_.count, ReducedType(*op_.element),
-                       ReduceOp(op_.reduction), communicator_, stream);
+                       ReduceOp(op_.reduction), communicator_->handle, stream);
     case Collective::kReduceScatter:
       return CANN_CALL(HcclReduceScatter, send, receive, op_.count, ReducedType(*op_.element),
-                       ReduceOp(op_.reduction), communicator_, stream);
+                       ReduceOp(op_.reduction), communicator_->handle, stream);
     case Collective::kAllGather:
-      return CANN_CALL(HcclAllGather, send, receive, size, kBytes, communicator_, stream);
+      return CANN_CALL(HcclAllGather, send, receive, size, kBytes, communicator_->handle, stream);
     case Collective::kAllToAll:
-      return CANN_CALL(HcclAlltoAll, send, size, kBytes, receive, size, kBytes, communicator_,
-                       stream);
+      return CANN_CALL(HcclAlltoAll, send, size, kBytes, receive, size, kBytes,
+                       communicator_->handle, stream);
     case Collective::kPermute:
       return Permute(send, receive, size, stream);
   }
@@ -90,7 +88,7 @@ void CollectiveCall::Permute(char* send, char* receive, uint64_t size, aclrtStre
   uint32_t count = 0;
   if (target_) items[count++] = {HCCL_SEND, send, size, kBytes, *target_};
   if (source_) items[count++] = {HCCL_RECV, receive, size, kBytes, *source_};
-  CANN_CALL(HcclBatchSendRecv, items, count, communicator_, stream);
+  CANN_CALL(HcclBatchSendRecv, items, count, communicator_->handle, stream);
 }
 
 }  // namespace npu

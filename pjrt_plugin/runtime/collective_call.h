@@ -12,9 +12,12 @@ namespace npu {
 // One device's part in one collective of a program.
 class CollectiveCall {
  public:
-  // `device_ids` gives the device of each partition. Waits for the peers if the group is new.
+  // `device_ids` gives the device of each partition.
   CollectiveCall(const Collective& op, const Cluster& cluster, const std::vector<int>& device_ids,
                  size_t partition);
+
+  // Null if the device is alone in its group. Must be connected before Run.
+  Communicator* communicator() const { return communicator_; }
 
   void Run(const Bases& bases, aclrtStream stream) const;
 
@@ -22,7 +25,7 @@ class CollectiveCall {
   void Permute(char* send, char* receive, uint64_t size, aclrtStream stream) const;
 
   const Collective& op_;
-  HcclComm communicator_ = nullptr;  // Null if the data only moves within this device.
+  Communicator* communicator_ = nullptr;
   std::optional<uint32_t> source_, target_;
 };
 

@@ -20,6 +20,10 @@ int64_t DeviceInfo(uint32_t ordinal, aclrtDevAttr attribute) {
 
 }  // namespace
 
+void Communicator::Disconnect() {
+  if (handle != nullptr) cann.HcclCommDestroy(std::exchange(handle, nullptr));
+}
+
 aclrtFuncHandle Device::Function(const std::string& name, const std::string& binary) {
   const auto [entry, is_new] = functions_.try_emplace({name, binary}, nullptr);
   if (entry->second != nullptr) return entry->second;

@@ -15,6 +15,19 @@
 
 namespace npu {
 
+// A device's membership of one group of devices.
+struct Communicator {
+  // Leaves the group, so that peers stop waiting for this device.
+  void Disconnect();
+
+  std::string name;
+  uint32_t size = 0;
+  uint32_t rank = 0;
+  bool spans_processes = false;
+  int connections = 0;
+  HcclComm handle = nullptr;
+};
+
 // One device of this process.
 class Device {
  public:
@@ -33,7 +46,7 @@ class Device {
   // Scratch memory for library calls. The stream runs them one at a time, so they all share it.
   void* Workspace(size_t size);
 
-  std::map<std::string, HcclComm> communicators;
+  std::map<std::string, Communicator> communicators;
 
  private:
   std::map<std::pair<std::string, std::string>, aclrtFuncHandle> functions_;

@@ -35,10 +35,15 @@ class Executable::Gathering {
  public:
   explicit Gathering(size_t size) : size_(size) {}
 
+  void Report(const Status& own) {
+    std::lock_guard lock(mutex_);
+    if (!failure_) failure_ = own;
+  }
+
   // Waits for the others, and returns the first failure so far.
   Status Meet(const Status& own) {
+    Report(own);
     std::unique_lock lock(mutex_);
-    if (!failure_) failure_ = own;
     const size_t meeting = arrivals_++ / size_;
     if (arrivals_ % size_ == 0) {
       verdict_ = failure_;
@@ -194,18 +199,27 @@ Executable::Run Executable::Bind(Shard& shard, Call& call, std::vector<Memory>& 
 }
 
 Status Executable::Perform(Run& run, Gathering* peers) const {
-  Shard& shard = *run.shard;
-  Status status = Try([&] {
+  StepRunner& runner = run.shard->runner;
+  const auto agree = [peers](const Status& own) { return peers ? peers->Meet(own) : own; };
+  Status status = agree(Try([&] {
+    runner.Prepare(*cluster_, compilation_->device_ids, run.shard->partition);
     for (const Future& input : run.doubtful_inputs) ThrowIfFailed(input.Wait());
-    shard.runner.LoadKernels();
-  });
-  if (peers != nullptr) status = peers->Meet(status);
-  if (status) return status;
+  }));
+  if (status) {
+    if (runner.spans_processes()) runner.Disconnect();
+    return status;
+  }
   status = Try([&] {
-    shard.runner.Connect(*cluster_, compilation_->device_ids, shard.partition);
-    shard.runner.Run(run.bases, run.kept_aliases);
+    runner.Connect(*cluster_);
+    runner.Run(run.bases, run.kept_aliases);
   });
-  return peers != nullptr ? peers->Meet(status) : status;
+  if (status) {
+    if (peers) peers->Report(status);  // First, so that the cause is told and not its effects.
+    runner.Disconnect();
+  }
+  status = agree(status);
+  if (status) runner.Disconnect();  // All members must connect again together.
+  return status;
 }
 
 }  // namespace npu

@@ -16,19 +16,30 @@ void Patch(std::string& packed, size_t position, Value value) {
 
 }  // namespace
 
-void StepRunner::LoadKernels() {
+void StepRunner::Prepare(const Cluster& cluster, const std::vector<int>& device_ids,
+                         size_t partition) {
   device_.context.Activate();
+  while (collective_calls_.size() < program_.collectives.size()) {
+    const Collective& op = program_.collectives[collective_calls_.size()];
+    const Communicator* group =
+        collective_calls_.emplace_back(op, cluster, device_ids, partition).communicator();
+    spans_processes_ |= group != nullptr && group->spans_processes;
+  }
   while (functions_.size() < program_.kernels.size()) {
     const Kernel& kernel = program_.kernels[functions_.size()];
     functions_.push_back(device_.Function(kernel.name, kernel.binary));
   }
 }
 
-void StepRunner::Connect(const Cluster& cluster, const std::vector<int>& device_ids,
-                         size_t partition) {
-  while (collective_calls_.size() < program_.collectives.size()) {
-    const Collective& op = program_.collectives[collective_calls_.size()];
-    collective_calls_.emplace_back(op, cluster, device_ids, partition);
+void StepRunner::Connect(const Cluster& cluster) {
+  for (const CollectiveCall& call : collective_calls_) {
+    if (call.communicator() != nullptr) cluster.Connect(*call.communicator());
+  }
+}
+
+void StepRunner::Disconnect() {
+  for (const CollectiveCall& call : collective_calls_) {
+    if (call.communicator() != nullptr) call.communicator()->Disconnect();
   }
 }
 
@@ -105,9 +116,9 @@ void StepRunner::Run(const HostCallback& callback) {
   device_.context.Activate();  // The callback may have read an array from another device.
 
   if (callback_failure_) {
-    // Peers would wait for ever in the next collective, so the run goes on, with zeros, and fails
-    // at its end.
-    if (program_.collectives.empty()) ThrowIfFailed(callback_failure_);
+    // Peers may be in the next collective already, so the run goes on, with zeros, and they all
+    // fail together at its end. Peers in other processes would never learn of that.
+    if (program_.collectives.empty() || spans_processes_) ThrowIfFailed(callback_failure_);
     for (const auto& [address, size] : callback.results) Run(Fill{address, 0, size});
     return;
   }

@@ -18,9 +18,12 @@ class StepRunner {
   StepRunner(const Program& program, Device& device)
       : program_(program), device_(device), library_calls_(program.operators.size()) {}
 
-  // These two do nothing once they have succeeded.
-  void LoadKernels();
-  void Connect(const Cluster& cluster, const std::vector<int>& device_ids, size_t partition);
+  // Loads the kernels and finds the communicators, the first time.
+  void Prepare(const Cluster& cluster, const std::vector<int>& device_ids, size_t partition);
+
+  void Connect(const Cluster& cluster);
+  void Disconnect();
+  bool spans_processes() const { return spans_processes_; }
 
   // Leaves the stream idle, even if it throws. The `kept_aliases` are first copied from arguments
   // to results, and the program then sees the result in place of the argument.
@@ -47,6 +50,7 @@ class StepRunner {
   std::vector<aclrtFuncHandle> functions_;
   std::vector<LibraryCall> library_calls_;
   std::vector<CollectiveCall> collective_calls_;
+  bool spans_processes_ = false;
 
   // The state of the current run.
   const Bases* bases_ = nullptr;
