@@ -3,14 +3,20 @@
 import functools
 import inspect
 import numbers
+import os
 from collections.abc import Callable, Hashable, Mapping
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend import source_info_util
 from jax.typing import ArrayLike, DTypeLike
+
+# Errors and profiles then point at the caller's line, not at one of ours.
+source_info_util.register_exclusion(f"{Path(__file__).parents[1]}{os.sep}")
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -157,5 +163,7 @@ def widen(*arrays: Array) -> tuple[np.dtype, list[Array]]:
 
 def as_cotangent(gradient: Array, operand: Array) -> Array:
     """Sums `gradient` over the array axes and mesh axes along which `operand` was broadcast."""
+    if jax.typeof(gradient) == jax.typeof(operand):
+        return gradient
     _, pullback = jax.vjp(lambda x: x + gradient, operand)
     return pullback(gradient + jnp.zeros_like(operand))[0]

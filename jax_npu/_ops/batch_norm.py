@@ -238,7 +238,7 @@ def _synchronised_moments(batch: "_Batch", peers: _Peers, eps: Array) -> tuple[A
 
     count = counts.sum()
     common = (counts * centres).sum(0) / jnp.maximum(count, 1)
-    offsets = centres - common
+    offsets = centres - common[None]
     squares += offsets * (2 * totals + counts * offsets)
     totals += counts * offsets
     zeros = jnp.zeros_like(common)  # With a momentum of 1, the running variance is the batch's.

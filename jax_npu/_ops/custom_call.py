@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
+from jax.sharding import AbstractMesh, use_abstract_mesh
 
 from jax_npu._jax_internals import requires_devices_during_lowering
 from jax_npu._ops.arguments import as_cotangent
@@ -128,11 +129,15 @@ class CustomCall:
     def _lower(self, ctx: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
         # One rule for all platforms, because JAX takes none for "npu" until a back end starts.
         platforms = tuple(ctx.platforms or ctx.module_context.platforms)
-        function: Function = functools.partial(self._portable, **params)
-        if platforms == ("npu",) and all(aval.size for aval in ctx.avals_in):  # type: ignore[attr-defined]
-            per_device = functools.partial(self._adapter, self._kernel, **params)
-            function = partitioned(per_device, self._axes, ctx)
-        return mlir.lower_fun(function, multiple_results=True)(ctx, *values)
+        avals: Sequence[Any] = ctx.avals_in
+        if platforms != ("npu",) or not all(aval.size for aval in avals):
+            return mlir.lower_fun(self._portable)(ctx, *values, **params)
+        per_device = functools.partial(self._adapter, self._kernel, **params)
+        function = partitioned(per_device, f"{self._primitive.name}{params}", self._axes, ctx)
+        # The adapter reshapes freely, which types that carry a sharding would not let it do.
+        plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
+        with use_abstract_mesh(AbstractMesh((), ())):
+            return mlir.lower_fun(function)(ctx.replace(avals_in=plain), *values)
 
     def _kernel(self, *operands: Array, **params: Any) -> Sequence[Array]:
         results = _result_types(self._portable, *map(jax.typeof, operands), **params)
@@ -155,7 +160,7 @@ def _primitive_for(name: str, function: Function) -> Primitive:
     primitive.def_abstract_eval(functools.partial(_result_types, function))
     ad.primitive_jvps[primitive] = jvp
     batching.primitive_batchers[primitive] = batch
-    mlir.register_lowering(primitive, mlir.lower_fun(function, multiple_results=True))
+    mlir.register_lowering(primitive, mlir.lower_fun(function))
     return primitive
 
 

@@ -1,11 +1,12 @@
 """Keeps a custom call sharded under `jit`; XLA would otherwise gather its operands."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jax import Array, lax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -13,7 +14,10 @@ Labels = list[str]  # One name for each axis of an array.
 
 
 def partitioned(
-    function: Callable[..., Sequence[Array]], axes: str, ctx: mlir.LoweringRuleContext
+    function: Callable[..., Sequence[Array]],
+    description: str,
+    axes: str,
+    ctx: mlir.LoweringRuleContext,
 ) -> Callable[..., Sequence[Array]]:
     """Returns `function`, run on each device's share. `axes` is as for `CustomCall`."""
     context = ctx.module_context.axis_context
@@ -44,8 +48,12 @@ def partitioned(
         return mesh, per_device, list(map(sharding, results)), tuple(map(sharding, operands))
 
     call = custom_partitioning(lambda *arrays: list(function(*arrays)))
-    call.def_partition(partition, sharding_rule=_sharding_rule(operands, results))
-    return call
+    # JAX's own decoding raises when a reshape has split a mesh axis between two array axes.
+    rule = _sharding_rule(operands, results)
+    call.def_partition(partition, decode_shardings=False, sharding_rule=rule)
+    # The module holds only the address of `partition`, which must not be all that tells two calls
+    # apart in JAX's persistent cache.
+    return set_xla_metadata(npu_custom_call=description)(call)
 
 
 def _label(axes: str, avals: Sequence[Any], kind: str) -> list[Labels]:
@@ -83,10 +91,22 @@ def _choose_splits(
     """Maps labels to mesh axes. The first array that splits a label evenly decides how."""
     splits: dict[str, tuple[str, ...]] = {}
     for labels, array in zip(labelled, types, strict=True):
-        for label, size, entry in zip(labels, array.shape, array.sharding.spec, strict=False):
-            axes = (entry,) if isinstance(entry, str) else tuple(entry or ())
+        for label, size, axes in zip(labels, array.shape, _mesh_axes(mesh, array), strict=True):
             is_free = not any(axis in taken for taken in splits.values() for axis in axes)
             is_even = size % math.prod(mesh.shape[axis] for axis in axes) == 0
             if axes and label.islower() and is_free and is_even:
                 splits.setdefault(label, axes)
     return splits
+
+
+def _mesh_axes(mesh: Mesh, array: Any) -> Iterator[tuple[str, ...]]:
+    """For each axis of the array, the mesh axes along which its shards differ, slowest first."""
+    shards = array.sharding.devices_indices_map((mesh.size,) * array.ndim)  # Always even.
+    neighbours = {
+        name: shards[mesh.devices.take([1], axis).flat[0]]
+        for axis, name in enumerate(mesh.axis_names)
+        if mesh.shape[name] > 1
+    }
+    for axis in range(array.ndim):
+        steps = {name: shard[axis].start for name, shard in neighbours.items() if shard[axis].start}
+        yield tuple(sorted(steps, key=steps.__getitem__, reverse=True))

@@ -41,3 +41,9 @@ def test_custom_calls_in_the_lowered_text(function, names):
 
     assert custom_calls("npu") == {f"npu_{name}" for name in names}
     assert custom_calls("cpu") == custom_calls("cuda") == set()
+
+
+def test_float64_is_refused_at_the_callers_line():
+    with jax.enable_x64(), pytest.raises(Exception, match=r"(?s)float64 arith.*test_custom_call_"):
+        points = jax.device_put(np.float64(X), jax.devices("npu")[0])
+        jax_npu.cdist(points, points)

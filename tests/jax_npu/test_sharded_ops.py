@@ -182,3 +182,23 @@ def test_groups_of_devices_under_pmap(platform):
     got = jax.pmap(normalize, "i", devices=jax.devices(platform)[:4])(x.reshape(4, 3, 3))
     want = [F.batch_norm(to_torch(half), None, None, training=True) for half in x]
     assert_close(np.asarray(got).reshape(x.shape), torch.stack(want))
+
+
+@pytest.mark.parametrize(
+    ("prepare", "specs"),
+    [
+        (lambda x: x, [P("a"), P("b")]),
+        (lambda x: x, [P(("b", "a")), P(None, "a")]),
+        (lambda x: x[:7], [P(("a", "b")), P()]),
+        (lambda x: x.reshape(2, 4, 4), [P(("a", "b")), P()]),
+    ],
+    ids=["both-inputs", "columns", "uneven", "reshaped"],
+)
+def test_cdist_under_awkward_shardings(prepare, specs):
+    mesh = Mesh(np.array(jax.devices("npu"))[[2, 0, 3, 1, 7, 6, 5, 4]].reshape(4, 2), ("a", "b"))
+    args = Samples().normal(2, 8, 4)
+    step = jax.jit(jax.grad(lambda x1, x2: jax_npu.cdist(prepare(x1), x2).sum(), (0, 1)))
+    x1, x2 = (to_torch(x).requires_grad_() for x in args)
+    cdist_in_torch(prepare(x1), x2).sum().backward()
+    for got, want in zip(step(*place(mesh, args, specs)), (x1.grad, x2.grad), strict=True):
+        assert_close(got, want)
