@@ -1,5 +1,7 @@
 """Element types, which are NumPy's, with the narrow ones from ml_dtypes."""
 
+from functools import cache
+
 import ml_dtypes
 import numpy as np
 
@@ -13,6 +15,7 @@ BF16 = np.dtype(ml_dtypes.bfloat16)
 C64, C128 = np.dtype(np.complex64), np.dtype(np.complex128)
 
 
+@cache
 def is_float(dtype: DType) -> bool:
     return "float" in dtype.name
 
@@ -21,10 +24,12 @@ def is_complex(dtype: DType) -> bool:
     return dtype.kind == "c"
 
 
+@cache
 def is_signed(dtype: DType) -> bool:
     return dtype.name.startswith("int")
 
 
+@cache
 def is_unsigned(dtype: DType) -> bool:
     return dtype.name.startswith("uint")
 
@@ -33,6 +38,7 @@ def is_integer(dtype: DType) -> bool:
     return is_signed(dtype) or is_unsigned(dtype)
 
 
+@cache
 def bits(dtype: DType) -> int:
     """The width of a value. Types narrower than a byte are stored one to a byte."""
     if is_integer(dtype):
@@ -42,6 +48,7 @@ def bits(dtype: DType) -> int:
     return 1 if dtype == BOOL else 8 * dtype.itemsize
 
 
+@cache
 def lowest(dtype: DType) -> float:
     """The identity of `maximum`."""
     if is_integer(dtype):
@@ -49,6 +56,7 @@ def lowest(dtype: DType) -> float:
     return False if dtype == BOOL else -highest(dtype)
 
 
+@cache
 def highest(dtype: DType) -> float:
     """The identity of `minimum`."""
     if is_integer(dtype):

@@ -61,21 +61,18 @@ class Value:
     Operators take an array of the same type, a rank-0 array or a Python number.
     """
 
-    __slots__ = ("dtype", "op", "shape", "type")
+    __slots__ = ("dtype", "op", "shape", "size", "type")
     __array_ufunc__ = None  # Makes NumPy scalars defer to the reflected operators.
 
     def __init__(self, type_: Type, op: Op | None = None) -> None:
         self.type = type_
         self.shape, self.dtype = type_
+        self.size = math.prod(self.shape)
         self.op = op
 
     @property
     def rank(self) -> int:
         return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
     @property
     def bytes(self) -> int:
@@ -123,10 +120,10 @@ class Op:
     ) -> None:
         self.name = name
         self.operands = tuple(operands)
-        self.results = tuple(Value(type_, self) for type_ in types)
+        self.results = tuple([Value(type_, self) for type_ in types])
         self.attrs = attrs
         self.regions = tuple(regions)
-        self.effect = effect or any(op.effect for region in regions for op in region.ops)
+        self.effect = effect or (bool(regions) and any(x.effect for y in regions for x in y.ops))
         self.location = location
 
     def __getitem__(self, attribute: str) -> Any:
@@ -232,7 +229,7 @@ def emit_many(
     if (twin := trace.shared.get(key)) is not None:
         return twin.results
     op = Op(name, operands, types, attrs, regions, effect, trace.location)
-    if types and not op.effect and all(0 in type_.shape for type_ in types):
+    if types and 0 in types[0].shape and not (op.effect or any(x.size for x in op.results)):
         op = Op("empty", (), types, {}, (), False, trace.location)
         trace.ops.append(op)
         return op.results

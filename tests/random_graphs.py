@@ -74,7 +74,7 @@ class Program:
             return convert(self.rng.choice(same), dtype)
         part = [self.rng.choice((1, n, n)) for n in shape]
         y = convert(self.rng.choice(self.pool), dtype).ravel()
-        return jnp.broadcast_to(jnp.resize(y, part), shape)
+        return jnp.broadcast_to(jnp.resize(y, tuple(part)), shape)
 
     def start(self):
         return self.like((), "int32")

@@ -124,6 +124,10 @@ class Buffer:
         if len(strides) != len(extent) or any(s == 0 for s in strides):
             raise ValueError(f"a window needs {len(extent)} strides other than 0")
         place = self._index(offset)
+        if place.known is not None:
+            # The vendor compiler rejects some windows at a literal offset. The grid's y is 1.
+            one = Tile(self.writer, "%grid_y", "i32", (), 0).to("index")
+            place = one + (int(place.known) - 1)
         result = shaped("memref", extent, self.element, _layout(strides, ", offset: ?"))
         text = (
             f"memref.reinterpret_cast {self.name} to offset: [{place.name}], sizes: {listed(extent)},"

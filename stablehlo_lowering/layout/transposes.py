@@ -16,11 +16,11 @@ from stablehlo_lowering.graph import Op, Rules, Type, Value, replay
 RULES = Rules()
 
 Order = tuple[int, ...]
-_SEARCH_DEPTH = 4
+_SEARCH = 32  # Values looked at to find where an array's order comes from.
 
 
 def _order_in_memory(x: Value) -> Order | None:
-    """The axes from outermost to innermost. None if `x` is not a whole array, but repeats a part."""
+    """The axes from outermost to innermost; None if `x` is no whole array but repeats a part."""
     natural = tuple(range(x.rank))
     op = base(x).made_by("view")
     if op is None:
@@ -42,15 +42,15 @@ def _restored(x: Value, order: Order) -> Value:
     return ops.transpose(x, sorted(range(x.rank), key=order.__getitem__))
 
 
-def _is_tied_to_argument(x: Value, depth: int = _SEARCH_DEPTH) -> bool:
-    op = base(x).op
-    if op is None:
-        return True
-    return (
-        depth > 0
-        and op.name in elementwise.OPERATIONS
-        and any(_is_tied_to_argument(y, depth - 1) for y in op.operands)
-    )
+def _origins(x: Value) -> set[str]:
+    """What the nearby arrays that share `x`'s order in memory come from, such as "argument"."""
+    frontier, found = [base(x)], set()
+    for value in frontier:
+        if value.op is None or value.op.name not in elementwise.OPERATIONS:
+            found.add(value.op.name if value.op else "argument")
+        elif len(frontier) < _SEARCH:
+            frontier += map(base, value.op.operands)
+    return found
 
 
 @RULES.rule(*elementwise.OPERATIONS)
@@ -63,11 +63,17 @@ def _elementwise(op: Op) -> Value | None:
     votes = Counter(order for order in orders.values() if order != natural)
     if not votes:
         return None
-    # An update of a parameter keeps the parameter's order, in which it must be stored again.
-    against = [x for x, order in orders.items() if order == natural]
     order, count = votes.most_common(1)[0]
-    if count <= len(against) or any(map(_is_tied_to_argument, against)):
+    against = [x for x in orders if orders[x] == natural]
+    rivals = {origin for x in against for origin in _origins(x)}
+    # An update of a parameter keeps the parameter's order, in which it must be stored again.
+    if count < len(against) or "argument" in rivals:
         return None
+    # A tie goes to the order of a library call's result, since the next call will want it too.
+    if count == len(against):
+        allies = (ops.transpose(x, order) for x in orders if orders[x] == order)
+        if "step" in rivals or not any("step" in _origins(x) for x in allies):
+            return None
     operands = [ops.transpose(x, order) for x in op.operands]
     return _restored(replay(op, operands, [Type(operands[0].shape, dtype)])[0], order)
 
