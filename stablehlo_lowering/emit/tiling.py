@@ -64,7 +64,7 @@ def choose_tile(body: Body, target: Target) -> dict[Axis, int]:
     if reduced and not column.reduced and not crossing:
         even = _ceil_power(-(-size_of(kept(axes)) // target.vector_cores))
         tile[column] = min(tile[column], max(even, _SHORTEST_BURST))
-    return _with_rows(tile, axes, wanted, lanes)
+    return _with_rows(tile, axes, wanted, lanes, [index for index, _ in accesses])
 
 
 def _contiguous_axes(accesses: list[tuple[Index, int]], axes: tuple[Axis, ...]) -> list[Axis]:
@@ -97,7 +97,7 @@ def _square(axes: list[Axis], wanted: int, lanes: int) -> dict[Axis, int]:
 
 
 def _with_rows(
-    tile: dict[Axis, int], axes: tuple[Axis, ...], wanted: int, lanes: int
+    tile: dict[Axis, int], axes: tuple[Axis, ...], wanted: int, lanes: int, indices: list[Index]
 ) -> dict[Axis, int]:
     """Adds outer axes while there is room. Only the outermost may be left unaligned."""
     while len(tile) < 3 and (others := [axis for axis in axes if axis not in tile]):
@@ -107,6 +107,9 @@ def _with_rows(
         axis = max(others, key=lambda x: (min(x.size, room) * (1 + x.reduced), -x.stride))
         length = min(_ceil_power(axis.size), room)
         if length < 2 * len(tile) * (grown[first] // tile[first]):
+            break
+        is_contiguous = any(x.terms.get(axis) == 1 and first in x.axes for x in indices)
+        if is_contiguous and length < lanes:  # It would be the unaligned last axis of a DMA.
             break
         tile = {axis: length} | grown
     return tile
