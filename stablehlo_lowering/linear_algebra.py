@@ -14,20 +14,23 @@ from jaxlib import xla_client
 from jaxlib.mlir import ir
 
 from stablehlo_lowering import dtypes, ops, xla_passes
-from stablehlo_lowering.graph import Graph, Op, Rules, Type, Value, full, locate
+from stablehlo_lowering.graph import Graph, Op, Rules, Type, Value, locate
 from stablehlo_lowering.importer import import_module
 from stablehlo_lowering.location import CallSite
 
 EXPANSIONS = Rules()
 
 _PASSES = ("cholesky_expander", "qr_expander", "eigh_expander", "triangular_solve_expander")
-_CUSTOM_CALLS = ("Qr", "ProductOfElementaryHouseholderReflectors", "Eigh")
+CUSTOM_CALLS = ("Qr", "ProductOfElementaryHouseholderReflectors", "Eigh")
 _ELEMENTS = {dtypes.F32: "f32", dtypes.C64: "complex<f32>"}
 
 
 @EXPANSIONS.rule("stablehlo.cholesky")
-def _cholesky(op: Op) -> Sequence[Value]:
-    return _expanded(op, _flags(op, "lower"))
+def _cholesky(op: Op) -> Value:
+    """As in LAPACK, the triangle that is not the factor's stays as it was."""
+    (a,), (factor,) = op.operands, _expanded(op, _flags(op, "lower"))
+    row, column = (ops.iota(a.shape, axis) for axis in (a.rank - 2, a.rank - 1))
+    return ops.select(row >= column if op.attrs.get("lower") else row <= column, factor, a)
 
 
 @EXPANSIONS.rule("stablehlo.triangular_solve")
@@ -39,7 +42,7 @@ def _triangular_solve(op: Op) -> Sequence[Value]:
 @EXPANSIONS.rule("stablehlo.custom_call")
 def _custom_call(op: Op) -> Sequence[Value] | None:
     target, config = op["call_target_name"], op.attrs.get("backend_config", "")
-    if target not in _CUSTOM_CALLS:
+    if target not in CUSTOM_CALLS:
         return None
     with make_ir_context():
         quoted = str(ir.StringAttr.get(config))
@@ -52,8 +55,6 @@ def _flags(op: Op, *names: str) -> str:
 
 def _expanded(op: Op, attributes: str) -> Sequence[Value]:
     """Narrow floats are computed in float32."""
-    if not all(x.size for x in op.results):
-        return [full(x.shape, 0, x.dtype) for x in op.results]
     if op.operands[0].dtype in (dtypes.F64, dtypes.C128):
         raise op.unsupported("the chip has no float64 arithmetic; use float32 or complex64")
     operands = [ops.convert(x, _widened(x.type).dtype) for x in op.operands]

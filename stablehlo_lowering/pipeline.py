@@ -11,6 +11,7 @@ from stablehlo_lowering.frontend import read_module
 from stablehlo_lowering.importer import import_module
 from stablehlo_lowering.layout import assign_layouts
 from stablehlo_lowering.legalize import has_rule, legalize
+from stablehlo_lowering.partition import tidy_partitioned
 from stablehlo_lowering.plan import plan
 from stablehlo_lowering.program import Program
 from stablehlo_lowering.simplify import simplify
@@ -29,6 +30,8 @@ def compile_module(
 
     # Inline calls into a graph of our own.
     graph = import_module(source.module, has_rule, linear_algebra.EXPANSIONS)
+    if source.partitions > 1:
+        graph = tidy_partitioned(graph)
 
     # Rewrite every operation into the core that the rest understands.
     graph = legalize(graph)

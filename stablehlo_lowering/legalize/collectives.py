@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from stablehlo_lowering import dtypes, ops
@@ -19,7 +19,7 @@ from stablehlo_lowering.program import Address, Collective
 
 Groups = tuple[tuple[int, ...], ...]
 
-# Arrays that are all-reduced together share one call, up to this size.
+# Arrays that are reduced together share one call, up to this size.
 _BUCKET_BYTES = 32 << 20
 _REDUCTIONS = {"add": "sum", "multiply": "product", "maximum": "max", "minimum": "min"}
 _BOOL_REDUCTIONS = {"or": "max", "add": "max", "maximum": "max"}
@@ -69,7 +69,7 @@ def _kept(x: Value, result: Value) -> Value:
     return ops.convert(ops.reshape(x, result.shape), result.dtype)
 
 
-def _split(x: Value, axis: int, parts: int) -> Value:
+def split_axis(x: Value, axis: int, parts: int) -> Value:
     """Cuts an axis into parts, which are stacked along a new first axis."""
     before, length, after = x.shape[:axis], x.shape[axis] // parts, x.shape[axis + 1 :]
     if math.prod(before) == 1:
@@ -79,7 +79,7 @@ def _split(x: Value, axis: int, parts: int) -> Value:
 
 
 def _join(stack: Value, axis: int) -> Value:
-    """The inverse of `_split`."""
+    """The inverse of `split_axis`."""
     parts, *shape = stack.shape
     shape[axis] *= parts
     if math.prod(shape[:axis]) > 1:
@@ -106,7 +106,7 @@ def _all_gather(op: Op, x: Value, groups: Groups) -> Value:
 
 @_among_peers("stablehlo.all_to_all")
 def _all_to_all(op: Op, x: Value, groups: Groups) -> Value:
-    stack = _split(x, op["split_dimension"], len(groups[0]))
+    stack = split_axis(x, op["split_dimension"], len(groups[0]))
     return _join(_exchanged(stack, groups), op["concat_dimension"])
 
 
@@ -127,27 +127,31 @@ def _collective_permute(op: Op) -> Value:
     return x if is_identity else _call("permute", x, x.shape, pairs)
 
 
-@_among_peers("stablehlo.reduce_scatter")
-def _reduce_scatter(op: Op, x: Value, groups: Groups) -> Value:
-    stack = _split(ops.convert(x, op.result.dtype), op["scatter_dimension"], len(groups[0]))
-    return _reduced("reduce_scatter", stack, scalar_region(op), groups)
+@rule("stablehlo.all_reduce", "stablehlo.reduce_scatter")
+def _reduction(op: Op) -> list[Value]:
+    """XLA's combiner has gathered independent reductions into one operation. They share calls."""
+    groups, pairs = op["replica_groups"], list(zip(op.operands, op.results, strict=True))
+    if _is_alone(groups):
+        return [_kept(x, result) for x, result in pairs]
+    kind = op.name.removeprefix("stablehlo.")
 
+    def as_rows(x: Value, result: Value) -> Value:
+        """One row for each device that gets a different result."""
+        if kind == "reduce_scatter":
+            x = split_axis(x, op["scatter_dimension"], len(groups[0]))
+        return ops.reshape(ops.convert(x, result.dtype), (x.size // result.size, result.size))
 
-@rule("stablehlo.all_reduce")
-def _all_reduce(op: Op) -> list[Value]:
-    """XLA's combiner has already gathered independent all-reduces into one with many operands."""
-    xs = [_kept(x, result) for x, result in zip(op.operands, op.results, strict=True)]
-    groups, totals = op["replica_groups"], {}
-    for bucket in _buckets([] if _is_alone(groups) else [x for x in dict.fromkeys(xs) if x.size]):
-        flat = ops.concatenate([ops.reshape(x, (x.size,)) for x in bucket], 0)
-        total, start = _reduced("all_reduce", flat, scalar_region(op), groups), 0
+    rows = {result: as_rows(x, result) for x, result in pairs if result.size}
+    totals = {}
+    for bucket in _buckets(dict.fromkeys(rows.values())):
+        total, start = _reduced(kind, ops.concatenate(bucket, 1), scalar_region(op), groups), 0
         for x in bucket:
-            totals[x] = ops.reshape(ops.slice_axis(total, 0, start, start + x.size), x.shape)
-            start += x.size
-    return [totals.get(x, x) for x in xs]
+            totals[x] = ops.slice_axis(total, 0, start, start + x.shape[1])
+            start += x.shape[1]
+    return [_kept(totals[rows[result]] if result.size else x, result) for x, result in pairs]
 
 
-def _buckets(xs: Sequence[Value]) -> Iterator[list[Value]]:
+def _buckets(xs: Iterable[Value]) -> Iterator[list[Value]]:
     """By size, so that the small arrays end up together and a huge one is not copied."""
     bucket: list[Value] = []
     used = 0
@@ -162,12 +166,12 @@ def _buckets(xs: Sequence[Value]) -> Iterator[list[Value]]:
 
 
 def _reduced(kind: str, x: Value, reducer: Graph, groups: Groups) -> Value:
-    """An all-reduce, or a reduce-scatter of the first axis."""
-    dtype, shape = x.dtype, x.shape if kind == "all_reduce" else x.shape[1:]
+    """Reduces each row across the group, and returns the one that is this device's."""
+    dtype, shape = x.dtype, x.shape[1:]
     table = _BOOL_REDUCTIONS if dtype == dtypes.BOOL else _REDUCTIONS
     reduction = table.get(ops.reduction_kind(reducer) or "")
     if reduction is None or dtype == dtypes.F64:
-        stack = _gathered(x, groups) if kind == "all_reduce" else _exchanged(x, groups)
+        stack = _gathered(_part(x, 0), groups) if kind == "all_reduce" else _exchanged(x, groups)
         parts = (_part(stack, rank) for rank in range(stack.shape[0]))
         return functools.reduce(lambda a, b: vectorized(reducer, (a, b))[0], parts)
 

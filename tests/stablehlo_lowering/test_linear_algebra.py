@@ -74,5 +74,5 @@ def test_empty_matrices():
 
 
 def test_float64_is_refused_by_name():
-    with jax.enable_x64(), pytest.raises(jax.errors.JaxRuntimeError, match="cholesky.*float64"):
+    with jax.enable_x64(), pytest.raises(jax.errors.JaxRuntimeError, match=r"cholesky.*float64"):
         on_npu(jnp.linalg.cholesky, np.eye(3))

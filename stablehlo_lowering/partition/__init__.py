@@ -9,6 +9,9 @@ from jaxlib import xla_client
 from jaxlib.mlir import ir
 
 from stablehlo_lowering import xla_passes
+from stablehlo_lowering.graph import Graph, Rules, Value, locate, replay, trace
+from stablehlo_lowering.partition.order import in_order
+from stablehlo_lowering.partition.reduce_scatter import find_own_parts, scatter_sums
 
 _PASSES = ("spmd-partitioner", "spmd-cleanup", "cpu-all-reduce-combiner")
 _ACROSS_PARTITIONS = ("stablehlo.all_to_all", "stablehlo.collective_broadcast")
@@ -31,6 +34,26 @@ def partition(
     results = output.tuple_shardings if is_tuple else [output]
     count = len(ir.SymbolTable(module.operation)["main"].type.results)  # () has one sharding too.
     return local, _serialized(hlo.spmd_parameters_shardings or ()), _serialized(results)[:count]
+
+
+def tidy_partitioned(graph: Graph) -> Graph:
+    """Cuts the memory and the traffic of the graph that was imported from `partition`'s module."""
+    parts = find_own_parts(graph)
+    replaced = set(parts.values())
+
+    def run(*arguments: Value) -> list[Value]:
+        values = dict(zip(graph.parameters, arguments, strict=True))
+        for op in (op for op in in_order(graph) if op not in replaced):
+            locate(op.location)
+            operands = [values[x] for x in op.operands]
+            if parts.keys().isdisjoint(op.results):
+                results = replay(op, operands, regions=[*map(tidy_partitioned, op.regions)])
+                values.update(zip(op.results, results, strict=True))
+            else:
+                values.update(scatter_sums(op, operands, parts))
+        return [values[x] for x in graph.results]
+
+    return trace(run, [x.type for x in graph.parameters], Rules())
 
 
 def _serialized(shardings: Iterable[xla_client.OpSharding]) -> tuple[bytes, ...]:
