@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxlib import xla_client
 
+from jax_npu import _jax_internals
+
 if TYPE_CHECKING:
     from jax_npu._runtime import Runtime
     from stablehlo_lowering.program import HostCallback, Program
@@ -140,6 +142,7 @@ class Compiler:
         return code or _INTERNAL, message.encode(errors="backslashreplace")
 
     def _load(self, program: Program, options: bytes) -> Compilation:
+        _jax_internals.make_reads_interruptible()  # Not earlier: other platforms would pay for it.
         # Equal programs may have different callbacks, so no two share a fingerprint.
         fingerprint = f"npu-{next(self._serial_numbers)}"
         compilation = Compilation(program, options, self._origin, fingerprint)

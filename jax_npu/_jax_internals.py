@@ -7,7 +7,16 @@ import types
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from jax._src import callback, compilation_cache, compiler, debugging, dispatch, stages, xla_bridge
+from jax._src import (
+    array,
+    callback,
+    compilation_cache,
+    compiler,
+    debugging,
+    dispatch,
+    stages,
+    xla_bridge,
+)
 from jax._src.interpreters import mlir
 from jax._src.lib import _profiler, xla_client
 
@@ -116,6 +125,19 @@ def _unfuse_polynomials() -> None:
     if (fmuladd := getattr(lax, "fmuladd_p", None)) is not None:
         unfused = mlir.lower_fun(lambda a, b, c: a * b + c, multiple_results=False)
         mlir.register_lowering(fmuladd, unfused, platform=PLATFORM)
+
+
+@functools.cache
+def make_reads_interruptible() -> None:
+    """jaxlib heeds Ctrl-C while it waits for an array, but not while it waits for its host copy."""
+    read = array.ArrayImpl._value.fget  # type: ignore[attr-defined]
+
+    def wait_and_read(self: Any) -> Any:
+        if self._npy_value is None and not self.is_deleted() and not self.is_ready():
+            self.block_until_ready()
+        return read(self)
+
+    array.ArrayImpl._value = property(wait_and_read)  # type: ignore[assignment, method-assign]
 
 
 def _enable_persistent_cache() -> None:

@@ -82,6 +82,7 @@ def _start_simulator(settings: Settings) -> Runtime:
 
 def _start_cann(settings: Settings, reason: str) -> Runtime:
     cann = _cann.find_installation()
+    os.environ.setdefault("HCCL_DETERMINISTIC", "true")
     try:
         soc, cores = _plugin.open_runtime(list(map(str, cann.libraries)), settings.memory_limit)
     except RuntimeError as error:

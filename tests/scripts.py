@@ -18,7 +18,13 @@ def start_script(source, *arguments, **variables):
         **variables,
     }
     return subprocess.Popen(
-        [sys.executable, "-c", PRELUDE + textwrap.dedent(source), *map(str, arguments)],
+        [
+            sys.executable,
+            "-Xfaulthandler",
+            "-c",
+            PRELUDE + textwrap.dedent(source),
+            *map(str, arguments),
+        ],
         env={name: str(value) for name, value in environment.items() if value is not None},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

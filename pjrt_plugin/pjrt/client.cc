@@ -110,6 +110,7 @@ PJRT_Device* Lookup(const std::vector<PJRT_Device*>& devices, int index) {
 
 void BindClient(Api& api) {
   api.Bind(CreateClient);
+  api.Bind([](PJRT_Client_UpdateGlobalProcessInfo_Args&) {});  // HCCL notices a dead peer itself.
   api.Bind([](PJRT_Client_Destroy_Args& args) {
     if (args.client && args.client->framework_store) args.client->framework_store->Close();
     delete args.client;

@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
+#include <cfenv>
 #include <initializer_list>
 
 #include "pjrt_plugin/python/interpreter.h"
@@ -31,9 +32,23 @@ Enum Choice(py::handle object, const char* name, std::initializer_list<std::stri
   return static_cast<Enum>(found - values.begin());
 }
 
+// XLA's threads flush subnormal numbers to zero, which would change the constants that we fold.
+class StandardFloats {
+ public:
+  StandardFloats() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~StandardFloats() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_;
+};
+
 // Runs Python code, under the GIL, and turns its exception into ours. `explain` words it.
 template <typename Function>
 auto Translating(py::handle explain, Function function) {
+  const StandardFloats floats;
   try {
     return function();
   } catch (const py::error_already_set& raised) {

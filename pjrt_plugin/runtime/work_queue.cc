@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <cfenv>
 #include <thread>
 #include <utility>
 
@@ -62,6 +63,7 @@ void WorkQueue::ThrowIfInsideWork() {
 
 void WorkQueue::Serve() {
   pthread_setname_np(pthread_self(), "npu-queue");
+  std::fesetenv(FE_DFL_ENV);  // The thread that started this one may flush subnormal numbers.
   std::unique_lock lock(mutex_);
   while (true) {
     work_arrived_.wait(lock, [this] { return !running_ && !items_.empty(); });

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.dispatch import runtime_tokens
 from jax.experimental import checkify, io_callback
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -16,6 +17,7 @@ from tests.scripts import run_script
 def on_npu():
     with jax.default_device(jax.devices("npu")[0]):
         yield
+    runtime_tokens.clear()  # Or JAX would report a failed callback again in a later test.
 
 
 def test_debug_print_inside_a_scan(capsys):
@@ -90,7 +92,7 @@ def test_callbacks_are_freed_with_their_function():
         import gc, weakref
         host = lambda x: x
         alive = weakref.ref(host)
-        jax.jit(lambda x, host=host: jax.pure_callback(host, x, x))(np.float32(1)).block_until_ready()
+        jax.jit(lambda x, host=host: jax.pure_callback(host, x, x))(1.0).block_until_ready()
         jax.device_put(np.ones(2)).copy().block_until_ready()  # The queue has let go of that run.
         del host
         jax.clear_caches()
@@ -108,7 +110,7 @@ def test_checkify():
 
 def test_debug_nans():
     with jax.debug_nans(), pytest.raises(FloatingPointError, match="nan"):
-        jax.jit(lambda x: x / x)(np.float32(0))
+        jax.jit(lambda x: x / x)(jnp.zeros(()))
 
 
 def test_callbacks_in_a_sharded_program():

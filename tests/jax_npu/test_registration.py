@@ -51,7 +51,7 @@ def test_without_a_card_the_cpu_stays_the_default_and_pays_little():
     run_script(
         """
         assert (jnp.ones(2) + 1).device.platform == "cpu"
-        assert [device.device_kind for device in jax.devices("npu")] == 2 * ["Ascend910B2 (simulated)"]
+        assert [d.device_kind for d in jax.devices("npu")] == 2 * ["Ascend910B2 (simulated)"]
         assert "stablehlo_lowering" not in sys.modules
         names = [open(f"/proc/self/task/{id}/comm").read() for id in os.listdir("/proc/self/task")]
         assert "npu-queue\\n" not in names

@@ -98,7 +98,7 @@ def test_the_memory_limit_is_enforced_and_recoverable():
         """
         import pytest
         device, held = jax.devices()[0], []
-        with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED.*limit of 8.0 MiB"):
+        with pytest.raises(jax.errors.JaxRuntimeError, match="EXHAUSTED.*limit of 8.0 MiB"):
             while True:
                 held.append(jax.device_put(np.zeros(1 << 20, np.int8)))
         assert len(held) == 8

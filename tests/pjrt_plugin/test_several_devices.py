@@ -63,7 +63,8 @@ TRAINING = """
 import json
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 if len(sys.argv) > 1:
-    jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
+    address, process = sys.argv[1], int(sys.argv[2])
+    jax.distributed.initialize(address, 2, process, coordinator_bind_address=address)
 assert (jax.device_count(), jax.local_device_count()) == (4, 4 // jax.process_count())
 mesh = Mesh(np.reshape(jax.devices(), (2, 2)), ("data", "model"))
 random = np.random.default_rng(0)

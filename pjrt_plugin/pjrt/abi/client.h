@@ -90,6 +90,8 @@ struct PJRT_Client_Destroy_Args : PJRT_Entry<11> {
   PJRT_Client* client;
 };
 
+struct PJRT_Client_UpdateGlobalProcessInfo_Args : PJRT_Entry<113> {};
+
 struct PJRT_Client_PlatformName_Args : PJRT_Entry<12> {
   PJRT_Client* client;
   const char* platform_name;

@@ -1,0 +1,26 @@
+"""`python -m jax_npu doctor` and `python -m jax_npu selftest`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from jax_npu import _doctor, _selftest
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m jax_npu")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("doctor", help="print versions, the runtime, its devices and the cache")
+    selftest = commands.add_parser("selftest", help="compare the npu with the CPU")
+    selftest.add_argument(
+        "only", nargs="?", default="", help="run the checks with this in their name"
+    )
+    options = parser.parse_args(arguments)
+    is_well = _doctor.report() if options.command == "doctor" else _selftest.run(options.only)
+    return 0 if is_well else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

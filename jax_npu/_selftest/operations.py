@@ -1,0 +1,155 @@
+"""A check for each family of kernels, each library call and each collective."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+import jax_npu
+from jax_npu._selftest.checks import compared, compared_on_mesh, integers, normal
+
+MATRIX = normal(67, 1003)
+EVERY_AXIS = ("row", "column")
+
+
+@compared("kernel: elementwise, with broadcasts", MATRIX, normal(1003))
+def _elementwise(x: Array, bias: Array) -> Any:
+    return jnp.where(x > 0, jnp.tanh(x + bias), x * bias)
+
+
+@compared("kernel: 16-bit floats", MATRIX.astype(np.float16), tolerance=1e-2)
+def _narrow_floats(x: Array) -> Any:
+    return x * x, x.astype(jnp.bfloat16) + 1
+
+
+@compared("kernel: integer arithmetic", integers(2**31, 500) - 2**30, integers(99, 500) + 1)
+def _integers(x: Array, y: Array) -> Any:
+    return x * y, x // y, x.astype(jnp.uint32) >> 3, x.astype(jnp.int8)
+
+
+@compared("kernel: random bits", np.uint32(7))
+def _random(seed: Array) -> Any:
+    return jax.random.bits(jax.random.key(seed), (3001,))
+
+
+@compared("kernel: reductions", MATRIX, tolerance=1e-3)
+def _reductions(x: Array) -> Any:
+    return jax.nn.softmax(x), x.sum(0), x.max(), x.argmax(1)
+
+
+@compared("kernel: transpose, slice, pad and concatenate", MATRIX)
+def _movement(x: Array) -> Any:
+    return x.T, jnp.concatenate([jnp.pad(x[1::2, :0:-3], 1), x[:35, :7]], 1)
+
+
+@compared("kernel: gather and scatter", MATRIX, integers(67, 200))
+def _indexing(x: Array, rows: Array) -> Any:
+    return x[rows], x.at[rows].add(x[rows]), x[0].at[rows].max(0.5)
+
+
+@compared("kernel: windows and their gradient", normal(2, 12, 12, 5))
+def _windows(x: Array) -> Any:
+    def pool(x: Array) -> Any:
+        return lax.reduce_window(x, -np.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
+
+    pooled, pull_back = jax.vjp(pool, x)
+    return pooled, pull_back(pooled)
+
+
+@compared("kernel: cumulative sums", MATRIX, tolerance=1e-3)
+def _cumulative(x: Array) -> Any:
+    return x.cumsum(0), x.cumsum(1)
+
+
+@compared("kernel: sort and top-k", MATRIX[:3])
+def _sort(x: Array) -> Any:
+    return x.argsort(), lax.top_k(x, 5)
+
+
+@compared("kernel: complex numbers and FFT", normal(4, 48), tolerance=1e-4)
+def _fourier(x: Array) -> Any:
+    return jnp.fft.fft(lax.complex(x, -x))
+
+
+@compared("kernel: linear algebra", normal(6, 6), tolerance=1e-4)
+def _linear_algebra(x: Array) -> Any:
+    return jnp.linalg.cholesky(x @ x.T + jnp.eye(6))
+
+
+@compared("kernel: cdist and its gradient", normal(30, 17), normal(21, 17), tolerance=1e-4)
+def _cdist(x: Array, y: Array) -> Any:
+    return jax.value_and_grad(lambda x: jax_npu.cdist(x, y).mean())(x)
+
+
+@compared("kernel: CTC and its gradient", normal(20, 2, 6), integers(5, 2, 4) + 1, tolerance=1e-4)
+def _ctc(scores: Array, targets: Array) -> Any:
+    lengths = jnp.array([20, 13]), jnp.array([4, 2])
+    return jax.value_and_grad(jax_npu.losses.ctc_loss)(scores, targets, *lengths)
+
+
+@compared("kernel: batch norm statistics", normal(8, 5, 33), tolerance=1e-4)
+def _batch_statistics(x: Array) -> Any:
+    return jax_npu.batch_norm_stats(x)
+
+
+@compared("control: loops and branches", normal(5, 40))
+def _control_flow(xs: Array) -> Any:
+    def body(total: Array, x: Array) -> Any:
+        return lax.cond(x[0] > 0, jnp.add, jnp.subtract, total, x), total
+
+    total, history = lax.scan(body, xs[0], xs)
+    return history, lax.while_loop(lambda x: x.max() < 100, lambda x: 2 * x, total)
+
+
+@compared("control: host callback", normal(9))
+def _callback(x: Array) -> Any:
+    return jax.pure_callback(lambda x: np.sort(np.asarray(x)), x, 2 * x) + 1
+
+
+@compared("library: matmul, with bias and batch", normal(3, 33, 65), normal(65, 47), tolerance=1e-4)
+def _matmul(x: Array, w: Array) -> Any:
+    return x[0] @ w + w[0], x[1].T @ x[2], x @ x.mT
+
+
+@compared("library: matmul of 16-bit floats", normal(33, 65, dtype=np.float16), tolerance=1e-2)
+def _narrow_matmul(x: Array) -> Any:
+    y = x.astype(jnp.bfloat16)
+    return x @ x.T, jnp.matmul(y, y.T, preferred_element_type=jnp.float32)
+
+
+def _convolution(x: Array, w: Array) -> Any:
+    def convolve(x: Array, w: Array) -> Any:
+        return lax.conv_general_dilated(x, w, (2,) * (x.ndim - 2), "SAME", feature_group_count=2)
+
+    y, pull_back = jax.vjp(convolve, x, w)
+    return y, pull_back(y / 8)
+
+
+for _rank in (1, 2, 3):
+    compared(
+        f"library: {_rank}-D convolution and its gradients",
+        normal(2, 4, *[7] * _rank),
+        normal(6, 2, *[3] * _rank),
+        tolerance=1e-3,
+    )(_convolution)
+
+
+@compared_on_mesh("collective: all-reduce, whole and in groups")
+def _all_reduce(x: Array) -> Any:
+    return x + lax.psum(x, EVERY_AXIS) + lax.pmax(x, "column")
+
+
+@compared_on_mesh("collective: all-gather and reduce-scatter")
+def _gather_and_scatter(x: Array) -> Any:
+    gathered = lax.all_gather(x, EVERY_AXIS, tiled=True)
+    return gathered, lax.psum_scatter(x, EVERY_AXIS, tiled=True)
+
+
+@compared_on_mesh("collective: all-to-all and permute")
+def _exchange(x: Array) -> Any:
+    swapped = lax.ppermute(x, "column", [(0, 1), (1, 0)])
+    return swapped, lax.all_to_all(x, EVERY_AXIS, 0, 0, tiled=True)
