@@ -40,6 +40,13 @@ def exp2(x: Tile) -> Tile:
     return floats.scale(((x - whole) * _LN2).exp(), exponent)
 
 
+def log2(x: Tile) -> Tile:
+    """Exact for powers of two."""
+    rough = x.log()
+    m, exponent = floats.decompose(x, math.sqrt(0.5))
+    return floats.is_finite(rough).select(m.log() * (1 / _LN2) + exponent.to("f32"), rough)
+
+
 def log1p(x: Tile) -> Tile:
     """Kahan's way: the rounding error of 1 + x cancels in log(u) / (u - 1)."""
     u = x + 1

@@ -75,6 +75,25 @@ def leading_half(x: Tile) -> Tile:
     return (x.bitcast("i32") & -1 << 12).bitcast("f32")
 
 
+def _two_sum(a: Tile, b: Tile) -> tuple[Tile, Tile]:
+    """The rounded sum and its error."""
+    total = a + b
+    seen = total - a
+    return total, (a - (total - seen)) + (b - seen)
+
+
+def fma(a: Tile, b: Tile, c: Tile) -> Tile:
+    """Rounds once, by Boldo and Melquiond's way, unless the product overflows or underflows."""
+    product, a_high, b_high = a * b, leading_half(a), leading_half(b)
+    a_low, b_low = a - a_high, b - b_high
+    product_error = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
+    total, sum_error = _two_sum(product, c)
+    error, lost = _two_sum(sum_error, product_error)
+    bits = error.bitcast("i32")
+    to_odd = ((bits + ((bits ^ lost.bitcast("i32")) >> 31)) | 1).bitcast("f32")
+    return (abs(error) > 0).select(total + lost.eq(0).select(error, to_odd), total)
+
+
 def power_of_two(exponent: Tile) -> Tile:
     return ((exponent + BIAS) << FRACTION_BITS).bitcast("f32")
 

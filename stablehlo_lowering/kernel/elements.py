@@ -38,6 +38,7 @@ PREDICATES = {
     "GT": ("ogt", "sgt"),
     "GE": ("oge", "sge"),
 }
+MIRRORED = {"EQ": "EQ", "NE": "NE", "LT": "GT", "LE": "GE", "GT": "LT", "GE": "LE"}
 
 
 def element_bytes(element: Element) -> int:

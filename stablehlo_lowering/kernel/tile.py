@@ -17,6 +17,7 @@ from stablehlo_lowering.kernel.elements import (
     BITS,
     BLOCK_BYTES,
     FLOATS,
+    MIRRORED,
     PREDICATES,
     Element,
     Reduction,
@@ -145,11 +146,31 @@ class Tile:
         return f"arith.{spelling}"
 
     def binary(self, name: str, other: Operand) -> Tile:
+        other = self.like(other)
         a, b = self._matched(other)
+        for scalar in {"and": (self, other), "or": (self, other), "divide": (self,)}.get(name, ()):
+            if a.shape and not scalar.shape:  # The vector unit has no form that takes this scalar.
+                size = math.prod(a.shape) * element_bytes(a.element)
+                self.writer.constant_tiles[scalar.name, a.shape] = size
         text = f"{a._spelling(name)} {a.name}, {b.name} : {a.type}"
         return a._derive(text, a.element, a.shape, b)
 
     def compare(self, direction: str, other: Operand) -> Tile:
+        other = self.like(other)
+        if other.shape and not self.shape:
+            return other.compare(MIRRORED[direction], self)
+        has_scalar_form = self.element in ("f16", "f32") or (
+            self.element == "i32" and direction in ("EQ", "NE")
+        )
+        if self.shape and not other.shape and has_scalar_form:
+            # In the upstream spelling, the scalar would first fill a tile of its own.
+            out = empty(self.writer, self.shape, "i1")
+            out.name = self.writer.define(
+                f"hfusion.compare {{compare_fn = #hfusion.compare_fn<v{direction.lower()}>}}"
+                f" ins({self.name}, {other.name} : {self.type}, {other.type})"
+                f" outs({out.name} : {out.type}) -> {out.type}"
+            )
+            return out
         a, b = self._matched(other)
         predicate = PREDICATES[direction][not a.is_float]
         text = f"arith.cmp{'f' if a.is_float else 'i'} {predicate}, {a.name}, {b.name} : {a.type}"
@@ -228,7 +249,9 @@ class Tile:
         return self.binary("shift_right", other)
 
     def shift_right_logical(self, count: int) -> Tile:
-        return (self >> count) & (1 << self.bits - count) - 1 if count else self
+        """Goes through the signed order, as a mask would take up a tile for each count."""
+        top = 1 << self.bits - 1
+        return ((self + top) >> count) + (top >> count) if count else self
 
     __radd__, __rmul__, __rand__, __ror__, __rxor__ = __add__, __mul__, __and__, __or__, __xor__
 

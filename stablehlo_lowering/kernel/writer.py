@@ -21,6 +21,8 @@ class Writer:
         self._blocks = [_Block()]
         self._counter = itertools.count()
         self.declarations: list[str] = []
+        # The bytes of each tile that the vendor compiler fills once, and keeps throughout.
+        self.constant_tiles: dict[tuple[str, tuple[int, ...]], int] = {}
 
     @property
     def depth(self) -> int:

@@ -113,6 +113,15 @@ def _convert(op: Op) -> Value:
     return z.re.ne(0) | z.im.ne(0) if dtype == dtypes.BOOL else ops.convert(z.re, dtype)
 
 
+@COMPLEX.rule("bitcast_convert", "reinterpret")
+def _reinterpret(op: Op) -> Value:
+    (x,), type_ = op.operands, op.result.type
+    if x.type == type_:
+        return x
+    parts = ops.reinterpret(planes.interleave(x), *planes.interleaved_type(type_))
+    return planes.deinterleave(parts, type_)
+
+
 def _on_each_plane(op: Op, regions: Sequence[Sequence[Graph]] = ((), ())) -> Value:
     def on_plane(index: int) -> Value:
         operands = [split(x)[index] if dtypes.is_complex(x.dtype) else x for x in op.operands]
@@ -141,7 +150,7 @@ def _variadic(op: Op) -> list[Value]:
     return unflatten(replay(op, flatten(op.operands), flat_types(op.types), regions), op.types)
 
 
-COMPLEX.rule("while", "repeat", "case", "fold")(_variadic)
+COMPLEX.rule("while", "repeat", "case", "fold", "barrier")(_variadic)
 
 
 @COMPLEX.rule("stablehlo.sort")

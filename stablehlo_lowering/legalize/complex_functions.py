@@ -134,6 +134,10 @@ def log(z: Planes) -> Planes:
     return Planes(select(is_near_one, 0, _log(larger)) + _log1p(excess) * 0.5, _atan2(z.im, z.re))
 
 
+def log2(z: Planes) -> Planes:
+    return Planes(*(part / math.log(2) for part in log(z)))
+
+
 def log1p(z: Planes) -> Planes:
     plain = log(Planes(z.re + 1, z.im))
     near_zero = _log1p(z.re * (z.re + 2) + z.im * z.im) * 0.5
@@ -227,6 +231,7 @@ FUNCTIONS: dict[str, Callable[..., Planes]] = {
     "exp2": exp2,
     "exponential_minus_one": expm1,
     "log": log,
+    "log2": log2,
     "log_plus_one": log1p,
     "logistic": logistic,
     "tanh": tanh,

@@ -37,6 +37,9 @@ class KernelJob:
         self._loop_depth = loop_depth
         self._emitters = emit.EMITTERS
         self._build(target.buffer_bytes)
+        # On a long kernel, the vendor compiler takes many seconds to find that it overflows.
+        if self._constant_bytes > target.buffer_bytes // 4:
+            self._build(max(target.buffer_bytes - self._constant_bytes, target.buffer_bytes // 4))
 
     def _build(self, buffer_bytes: int) -> None:
         self._buffer_bytes = buffer_bytes
@@ -51,6 +54,7 @@ class KernelJob:
         else:
             self._emitters[0](k, body, self._place, self._loop_depth).emit()
             kind = self._emitters[0].kind
+        self._constant_bytes = sum(k.writer.constant_tiles.values())
         assert 0 < k.block_count <= _MAX_BLOCKS
         self.source, self.arguments, self.blocks = k.finish(kind), k.arguments, k.block_count
 

@@ -5,7 +5,7 @@ import pytest
 from awkward_values import assert_identical, assert_identical_to_cpu, floats, integers, run
 from jax import lax
 
-TARGETS = ["bool", "int4", "int8", "uint8", "int16", "int32", "uint32", "int64", "uint64", "bfloat16", "float32", "float64"]
+TARGETS = "bool int4 int8 uint8 int16 int32 uint32 int64 uint64 bfloat16 float32 float64"
 MINIFLOATS = [
     jnp.float8_e3m4, jnp.float8_e4m3, jnp.float8_e4m3fn, jnp.float8_e4m3fnuz,
     jnp.float8_e4m3b11fnuz, jnp.float8_e5m2, jnp.float8_e5m2fnuz, jnp.float8_e8m0fnu,
@@ -20,7 +20,7 @@ def _with_64_bits():
 
 
 def to_every_type(x):
-    return {name: lax.convert_element_type(x, jnp.dtype(name)) for name in TARGETS}
+    return {name: lax.convert_element_type(x, jnp.dtype(name)) for name in TARGETS.split()}
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "uint32", "int64", "uint64"])

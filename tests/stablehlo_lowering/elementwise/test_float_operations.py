@@ -57,15 +57,24 @@ def test_special_functions_of_scalars():
 
 def test_constant_exponents():
     x, exponents = floats("float32"), (0.5, -0.5, -1.0, 2.0, 3.0)
-    for result, y in zip(
-        run("npu", lambda x: [x**y for y in exponents], x), exponents, strict=True
-    ):
+    results = run("npu", lambda x: [x**y for y in exponents], x)
+    for result, y in zip(results, exponents, strict=True):
         assert_accurate(result, np.power, x, np.full_like(x, y))
 
 
 def test_powers_of_two_are_exact():
     n = np.arange(-126, 128, dtype=np.float32)
     assert_identical(run("npu", lambda n: 2.0**n, n), np.exp2(n))
+
+
+@pytest.mark.skipif(not hasattr(lax, "fma"), reason="this JAX has no fma, exp2 or log2 operation")
+def test_operations_of_newer_jax():
+    a, b, c = np.random.default_rng(0).normal(size=(3, 20000)).astype(np.float32)
+    c = np.where(c > 0, -a * b, c * 2.0 ** -(np.arange(c.size) % 60)).astype(np.float32)
+    assert_identical_to_cpu(lambda *xs: {"fma": lax.fma(*xs)}, a, b, c)
+    x = floats("float32", 500, 100)
+    for function, reference in (lax.exp2, np.exp2), (lax.log2, np.log2):
+        assert_accurate(run("npu", function, x), reference, x)
 
 
 def test_remainder_is_exact():

@@ -49,6 +49,9 @@ PROGRAMS = {
     "loop": lambda z, w: lax.scan(lambda carry, row: (carry * row + w[0], carry), z[0], w),
     "branch": lambda z, w: lax.cond(z[0, 0].real > 0, lambda: z * w, lambda: w),
     "gradient": lambda z, w: jax.grad(lambda z: jnp.abs(z * w).sum())(z),
+    "bitcast": lambda z, w: lax.bitcast_convert_type(z, z.dtype) + w,
+    "remat": lambda z, w: jax.grad(jax.checkpoint(lambda z: (z * z * w).real.sum()))(z),
+    "callback": lambda z, w: jax.pure_callback(np.conj, jax.typeof(z), z * w) * 2,
     "empty": lambda z, w: (z[:0] * 2, jnp.concatenate([z[:0], w]), z[:0].sum(0)),
 }
 
