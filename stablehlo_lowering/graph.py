@@ -103,6 +103,13 @@ class Value:
     eq, ne = _comparison("EQ"), _comparison("NE")
 
 
+def base(value: Value) -> Value:
+    """The value under any reshapes. Both are the same flat array."""
+    while value.op is not None and value.op.name == "reshape":
+        value = value.op.operands[0]
+    return value
+
+
 class Op:
     """An operation. Attributes are hashable; regions are closed graphs that capture nothing."""
 
@@ -123,7 +130,9 @@ class Op:
         self.results = tuple([Value(type_, self) for type_ in types])
         self.attrs = attrs
         self.regions = tuple(regions)
-        self.effect = effect or (bool(regions) and any(x.effect for y in regions for x in y.ops))
+        self.effect: bool = effect or (
+            bool(regions) and any(x.effect for y in regions for x in y.ops)
+        )
         self.location = location
 
     def __getitem__(self, attribute: str) -> Any:
@@ -162,14 +171,17 @@ class Graph:
         trace = _TRACE.get()
         caller = trace.location
         values = dict(zip(self.parameters, arguments, strict=True))
-        uses = Counter(itertools.chain(self.results, *(op.operands for op in self.ops)))
+        users = (op.operands for op in self.ops if op.name != "reshape")
+        uses = Counter(map(base, itertools.chain(self.results, *users)))
         for op in self.ops:
             trace.location = op.location.called_from(caller)
             regions = [rewrite(region, trace.rules) for region in op.regions]
             results = replay(op, [values[x] for x in op.operands], regions=regions)
             for old, new in zip(op.results, results, strict=True):
                 values[old] = new
-                trace.uses[new] += uses[old]
+                trace.uses[base(new)] += uses[old]
+                if uses[old] > 1 and (view := base(new).made_by("view")) is not None:
+                    trace.uses[base(view.operands[0])] += uses[old]  # Its users look through it.
         trace.location = caller
         return [values[x] for x in self.results]
 
@@ -269,7 +281,7 @@ def replay(
 
 def is_used_once(value: Value) -> bool:
     """Whether, in the graph being rewritten, the operation at hand is the value's only user."""
-    return _TRACE.get().uses[value] <= 1
+    return _TRACE.get().uses[base(value)] <= 1
 
 
 def locate(location: Location) -> None:

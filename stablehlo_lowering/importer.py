@@ -109,13 +109,13 @@ def _dense(attribute: ir.DenseElementsAttr) -> np.ndarray:
 def _constant(op: ir.Operation, type_: Type) -> np.ndarray:
     if dtypes.is_complex(type_.dtype):  # The bindings cannot even hand over such an attribute.
         return _printed(op.clone(ip=False), type_)
-    return _dense(op.attributes["value"])
+    return _dense(ir.DenseElementsAttr(op.attributes["value"]))
 
 
 def _printed(holder: ir.Operation, type_: Type) -> np.ndarray:
     """As `_dense`, from the text of an operation that stands alone and has one such attribute."""
     shape, dtype = type_
-    text = holder.get_asm(print_generic_op_form=True)
+    text = str(holder.get_asm(print_generic_op_form=True))
     text = text[text.index("dense<") + 6 : text.rindex("> : tensor")]
     if text.startswith('"0x'):
         data = np.frombuffer(bytes.fromhex(text[3:-1]), np.uint8)
@@ -154,7 +154,9 @@ def python_value(attribute: ir.Attribute) -> Any:
         entries = (attribute[i] for i in range(len(attribute)))
         return Attributes((entry.name, python_value(entry.attr)) for entry in entries)
     if isinstance(attribute, ir.DenseElementsAttr):
-        return _frozen(np.broadcast_to(_dense(attribute), attribute.type.shape).tolist())
+        return _frozen(
+            np.broadcast_to(_dense(attribute), _array_type(attribute.type).shape).tolist()
+        )
     text = str(attribute)
     for prefix, kind in _STRUCTURES.items():
         if text.startswith(prefix):

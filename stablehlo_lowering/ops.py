@@ -280,7 +280,7 @@ def while_loop(
 def repeat(
     count: int, body: Callable[..., Iterable[Value]], carries: Sequence[Value]
 ) -> Sequence[Value]:
-    """Runs `carries = body(i, *carries)` for i in range(count); i is an int32 that costs nothing."""
+    """Runs `carries = body(i, *carries)` for i in range(count). The int32 i costs nothing."""
     types = [x.type for x in carries]
     regions, captured = close_over([body], [Type((), dtypes.I32), *types])
     return emit_many("repeat", (*carries, *captured), types, regions=regions, count=count)

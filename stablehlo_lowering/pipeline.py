@@ -37,11 +37,11 @@ def compile_module(
     graph = legalize(graph)
     dump.stage("legalized", graph.__str__)
 
-    # Fold constants, compose views, find counted loops.
+    # Fold constants, compose views, fold transposes and biases into products, find counted loops.
     graph = simplify(graph)
     dump.stage("simplified", graph.__str__)
 
-    # Cancel transposes, fold them and biases into library calls, split long reductions.
+    # Sink transposes until they cancel, and split long reductions.
     graph = assign_layouts(graph, target)
     dump.stage("laid-out", graph.__str__)
 

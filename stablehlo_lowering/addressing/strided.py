@@ -10,13 +10,6 @@ from stablehlo_lowering.addressing.index import Axis, Index
 from stablehlo_lowering.graph import Op, Value
 
 
-def base(value: Value) -> Value:
-    """The value under any reshapes. Both are the same flat array."""
-    while value.op is not None and value.op.name == "reshape":
-        value = value.op.operands[0]
-    return value
-
-
 class Strided(NamedTuple):
     """Takes a position in a row-major array of `runs`' sizes to a position in another array.
 

@@ -16,6 +16,7 @@ from stablehlo_lowering.kernel import Buffer, Tile, aligned
 _WIDEST_SKIP = (
     4  # Up to this stride, loading everything and shuffling beats moving single elements.
 )
+_Run = tuple[int, kernel.Index, kernel.Index]
 
 
 class TiledEmitter(Emitter):
@@ -52,11 +53,11 @@ class TiledEmitter(Emitter):
         buffer: Buffer,
         index: Index,
         rows: Sequence[Axis],
-        inner: Sequence[tuple[int, kernel.Index, kernel.Index]],
+        inner: Sequence[_Run],
         span: int,
         shift: kernel.Index = 0,
     ) -> Tile:
-        """Loads, for each row, `inner` axes of (length, extent, stride) that cover `span` elements."""
+        """Loads each row's `inner` axes, of (length, extent, stride), which cover `span`."""
         shape, extent, strides = zip(*inner, strict=True)
         shape, extent = (*self.shape(rows), *shape), (*(self.extent[x] for x in rows), *extent)
         # One DMA takes rows only if they follow each other without overlapping.
@@ -81,6 +82,7 @@ class TiledEmitter(Emitter):
         step, length, extent = index.terms[column], self.tile[column], self.extent[column]
         span, lanes = (column.size - 1) * abs(step) + 1, self.k.iota(length)
         assert isinstance(extent, Tile)
+        inner: list[_Run]
         if step > _WIDEST_SKIP:
             pitch = aligned(1, buffer.element)
             inner = [(length, extent, self.coefficient(index, column)), (pitch, 1, 1)]

@@ -19,6 +19,7 @@ _LARGEST = 8192
 _SMALLEST_SHARE = 2048  # Transfers below this are too slow to be worth another core.
 _SHORTEST_BURST = 128  # Columns that one core takes when the rows are reduced.
 _TRANSPOSE_BLOCK = 16
+_SHORT_VECTORS = (64, 512)
 
 
 def _ceil_power(n: int) -> int:
@@ -58,7 +59,7 @@ def choose_tile(body: Body, target: Target) -> dict[Axis, int]:
     if crossing:
         tile = _square([*crossing, column], wanted, max(lanes, _TRANSPOSE_BLOCK))
     elif len(axes) == 1:
-        tile = {column: min(max(_ceil_power(column.size), 64), wanted)}
+        tile = {column: min([*(n for n in _SHORT_VECTORS if n >= column.size), wanted])}
     else:
         tile = {column: min(_bucket(column.size, lanes), wanted)}
     if reduced and not column.reduced and not crossing:

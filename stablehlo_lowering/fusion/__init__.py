@@ -6,19 +6,19 @@ over flat index expressions (`members`), which are then merged where their domai
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from stablehlo_lowering.addressing.strided import base
 from stablehlo_lowering.fusion.expression import lower
 from stablehlo_lowering.fusion.groups import Group
 from stablehlo_lowering.fusion.members import Member, Members
 from stablehlo_lowering.fusion.roots import TINY, fill_byte, is_inlinable, read_from_memory, ties_of
 from stablehlo_lowering.fusion.task import Task
-from stablehlo_lowering.graph import Graph, Op, Value
+from stablehlo_lowering.graph import Graph, Op, Value, base
 
 _NO_WORK = ("reshape", "constant", "empty", "partition_id")
 _CANDIDATES = 8  # How many recent groups a member tries to join.
+_ALIKE = 3
 
 
 def fuse(graph: Graph) -> list[Task]:
@@ -87,9 +87,16 @@ class _Fuser:
                 readers[value].append(member)
 
     def merge_tiny(self) -> None:
+        """Saves launches. Many groups alike are left alone, to be one launch of one kernel."""
+        tiny = {
+            group: (group.size, *(x.kind for m in group.members for x in m.body.expressions))
+            for group in self._groups
+            if group.members and group.size <= TINY and group.members[0].weight
+        }
+        alike = Counter(tiny.values())
         by_size: dict[int, list[Member]] = defaultdict(list)
-        for group in self._groups:
-            if group.members and group.size <= TINY and group.members[0].weight:
+        for group, form in tiny.items():
+            if alike[form] < _ALIKE and group.members:
                 member, peers = group.members[0], by_size[group.size]
                 self._merge(member, peers[: -_CANDIDATES - 1 : -1])
                 peers.append(member)

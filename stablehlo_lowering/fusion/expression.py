@@ -9,8 +9,8 @@ from typing import NamedTuple
 from stablehlo_lowering.addressing import domain as domains
 from stablehlo_lowering.addressing.domain import Domain
 from stablehlo_lowering.addressing.index import Axis, Digit, Dynamic, Index
-from stablehlo_lowering.addressing.strided import Strided, base, window_of
-from stablehlo_lowering.graph import Op, Value
+from stablehlo_lowering.addressing.strided import Strided, window_of
+from stablehlo_lowering.graph import Op, Value, base
 
 REDUCING = ("reduction", "fold")
 _NOWHERE = Index()
@@ -46,7 +46,8 @@ class Piece(NamedTuple):
     placement: tuple[Strided, ...] = ()
 
 
-class Store(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Store:
     target: Value
     index: Index
     expression: Expression

@@ -91,16 +91,14 @@ def _can_share_kernel(members: list[Member], domain: Domain) -> bool:
                 return False
             if value not in written:
                 arrays.add(value)
-            elif (
-                value not in computed
-                or spread is None
-                or (any(axis.reduced for axis in spread) and not (spans_all and spread == pattern))
-            ):
+                continue
+            if value not in computed or spread is None:
                 return False
-    return (
-        sum(x.size > 1 for x in arrays) + sum(bool(x.pieces[0].placement) for x in members)
-        <= _MAX_ARRAYS
-    )
+            # A value may be repeated only over the axes that the kernel reduces.
+            if any(axis.reduced for axis in spread) and not (spans_all and spread == pattern):
+                return False
+    placed = sum(bool(x.pieces[0].placement) for x in members)
+    return placed + sum(x.size > 1 for x in arrays) <= _MAX_ARRAYS
 
 
 def _reach(

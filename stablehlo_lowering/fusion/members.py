@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from stablehlo_lowering.addressing import domain as domains
 from stablehlo_lowering.addressing.domain import Domain
-from stablehlo_lowering.addressing.strided import Strided, base, inverse_of, window_of
+from stablehlo_lowering.addressing.strided import Strided, inverse_of, window_of
 from stablehlo_lowering.fusion.expression import REDUCING, Body, Piece, lower
 from stablehlo_lowering.fusion.roots import TINY, choose_roots, is_inlinable, weight_of
-from stablehlo_lowering.graph import Graph, Op, Value
+from stablehlo_lowering.graph import Graph, Op, Value, base
 
 
 @dataclass(eq=False)
@@ -62,7 +62,7 @@ class Members:
             yield [self._in_source_order(Piece(x, x)) for x in op.results]
 
     def _in_source_order(self, piece: Piece) -> Piece:
-        """Moves a transpose from the loads to the store, so that the piece fuses with its source."""
+        """Moves a transpose from the loads to the store, so the piece fuses with its source."""
         source = base(piece.source)
         if source is piece.target or not self.in_memory(source):
             if (inverse := inverse_of(source)) is not None and source.op is not None:

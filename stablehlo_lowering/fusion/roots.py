@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from stablehlo_lowering import dtypes, elementwise, ops
-from stablehlo_lowering.addressing.strided import base, window_of
+from stablehlo_lowering.addressing.strided import window_of
 from stablehlo_lowering.fusion.expression import REDUCING
-from stablehlo_lowering.graph import Graph, Op, Value
+from stablehlo_lowering.graph import Graph, Op, Value, base
 
 # Weights count vector calls, which drive both a kernel's compile time and its use of the buffer.
 MAX_WEIGHT = 400

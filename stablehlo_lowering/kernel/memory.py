@@ -130,8 +130,9 @@ class Buffer:
             place = one + (int(place.known) - 1)
         result = shaped("memref", extent, self.element, _layout(strides, ", offset: ?"))
         text = (
-            f"memref.reinterpret_cast {self.name} to offset: [{place.name}], sizes: {listed(extent)},"
-            f" strides: {listed(strides)} : memref<?x{self.element}> to {result}"
+            f"memref.reinterpret_cast {self.name} to offset: [{place.name}],"
+            f" sizes: {listed(extent)}, strides: {listed(strides)}"
+            f" : memref<?x{self.element}> to {result}"
         )
         depth = max(x.depth for x in (place, *extent, *strides) if isinstance(x, Tile))
         return _View(self.writer.share(text, depth), result)

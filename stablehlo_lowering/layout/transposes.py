@@ -10,8 +10,8 @@ from collections import Counter
 from stablehlo_lowering import elementwise, ops
 from stablehlo_lowering.addressing.domain import flat, row_major_strides
 from stablehlo_lowering.addressing.index import Axis
-from stablehlo_lowering.addressing.strided import axes_for, base, inverse_of, window_of
-from stablehlo_lowering.graph import Op, Rules, Type, Value, replay
+from stablehlo_lowering.addressing.strided import axes_for, inverse_of, window_of
+from stablehlo_lowering.graph import Op, Rules, Type, Value, base, replay
 
 RULES = Rules()
 

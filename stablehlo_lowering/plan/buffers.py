@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from stablehlo_lowering.addressing.strided import base
 from stablehlo_lowering.fusion.roots import fill_byte
 from stablehlo_lowering.fusion.task import Task
-from stablehlo_lowering.graph import Graph, Value
+from stablehlo_lowering.graph import Graph, Value, base
 from stablehlo_lowering.plan.work import Constants, Storage
 from stablehlo_lowering.program import Address
 
@@ -33,131 +33,110 @@ class _Occupancy:
     first_value: Value | None = None
 
 
-@dataclass
 class Assignment:
-    """Calling it gives a value's storage.
+    """Calling it gives a value's storage. Only an input that is also an output is overwritten.
 
     Before a task runs, each of its `seeds` (result, operand) needs a copy, as the result could not
     take over the operand's memory. At the end, so does each (value, destination) of `leftovers`.
     """
 
-    constants: Constants
-    storages: dict[Value, Storage] = field(default_factory=dict)
-    temporaries: list[Storage] = field(default_factory=list)
-    seeds: dict[Task, list[tuple[Value, Value]]] = field(default_factory=dict)
-    leftovers: list[tuple[Value, Storage]] = field(default_factory=list)
+    def __init__(
+        self,
+        graph: Graph,
+        tasks: Sequence[Task],
+        inputs: Sequence[Storage],
+        outputs: Sequence[Storage],
+        constants: Constants,
+    ) -> None:
+        self.seeds: dict[Task, list[tuple[Value, Value]]] = defaultdict(list)
+        self.leftovers: list[tuple[Value, Storage]] = []
+        self._tasks = tasks
+        self._constants = constants
+        self._storages = dict(zip(graph.parameters, inputs, strict=True))
+
+        self._last_use: dict[Value, float] = {}
+        for time, task in enumerate(tasks):
+            touched = (*task.reads, *task.writes, *(operand for _, operand in task.ties))
+            self._last_use.update((holder(x), time) for x in touched)
+        self._last_use.update((holder(x), math.inf) for x in graph.results)
+        self._occupancy = {storage: _Occupancy(-1, -1) for storage in outputs}
+        for parameter, storage in self._storages.items():
+            if storage in self._occupancy:
+                self._occupancy[storage].last = self._last_use.get(parameter, -1)
+
+        for time, task in enumerate(tasks):
+            if task.op.name not in RENAMING:
+                self._place_results(task, time)
+        moved = self._move_to_outputs(graph.results, outputs)
+        self._storages = {value: moved.get(x, x) for value, x in self._storages.items()}
+        self.temporaries = [
+            x for x, held in self._occupancy.items() if held.first_value and x not in moved
+        ]
 
     def __call__(self, value: Value) -> Storage:
         value = holder(value)
         if value.size == 0:
             return Storage(0, Address("arena"))
-        if value not in self.storages:
+        if value not in self._storages:
             if (op := value.made_by("constant")) is not None:
-                self.storages[value] = self.constants.add(op["data"])
+                self._storages[value] = self._constants.add(op["data"])
             elif value.made_by("partition_id"):
-                self.storages[value] = Storage(value.bytes, Address("partition_id"))
-        return self.storages[value]
+                self._storages[value] = Storage(value.bytes, Address("partition_id"))
+        return self._storages[value]
 
-
-def assign(
-    graph: Graph,
-    tasks: Sequence[Task],
-    inputs: Sequence[Storage],
-    outputs: Sequence[Storage],
-    constants: Constants,
-) -> Assignment:
-    """An input may be overwritten if, and only if, its storage is also an output's."""
-    place = Assignment(constants, dict(zip(graph.parameters, inputs, strict=True)))
-    last_use: dict[Value, float] = {}
-    for time, task in enumerate(tasks):
-        last_use.update(
-            (holder(x), time) for x in (*task.reads, *task.writes, *(x for _, x in task.ties))
-        )
-    last_use.update((holder(x), math.inf) for x in graph.results)
-
-    occupancy = {storage: _Occupancy(-1, -1) for storage in outputs}
-    for parameter, storage in place.storages.items():
-        if storage in occupancy:
-            occupancy[storage].last = last_use.get(parameter, -1)
-
-    for time, task in enumerate(tasks):
+    def _place_results(self, task: Task, time: int) -> None:
         tied = dict(task.ties)
-        for value in () if task.op.name in RENAMING else task.writes:
-            if value in place.storages:
-                continue  # Another piece of the same concatenation came first.
+        for value in task.writes:
             operand = tied.get(value)
-            if operand is not None and _is_spent(
-                operand, value, task, time, place, occupancy, last_use
-            ):
-                place.storages[value] = place(operand)
-                occupancy[place(value)].last = last_use[value]
+            if value in self._storages:
+                continue  # Another piece of the same concatenation came first.
+            if operand is not None and self._is_spent(operand, value, time):
+                self._storages[value] = self(operand)
+                self._occupancy[self(value)].last = self._last_use[value]
                 continue
-            storage = place.storages[value] = Storage(value.bytes)
-            occupancy[storage] = _Occupancy(time, last_use[value], value)
+            self._storages[value] = Storage(value.bytes)
+            self._occupancy[self(value)] = _Occupancy(time, self._last_use[value], value)
             if operand is not None:
-                place.seeds.setdefault(task, []).append((value, operand))
+                self.seeds[task].append((value, operand))
 
-    # A temporary that ends up as a result lives in the result's storage from the start.
-    moved: dict[Storage, Storage] = {}
-    for value, output in zip(graph.results, outputs, strict=True):
-        storage = place.storages.get(holder(value))
-        if value.size == 0 or storage is output:
-            continue
-        is_temporary = storage in occupancy and occupancy[storage].first_value is not None
-        if (
-            storage
-            and is_temporary
-            and storage not in moved
-            and _is_vacant(output, occupancy[storage], tasks, place, occupancy)
-        ):
-            moved[storage] = output
-        else:
-            place.leftovers.append((base(value), output))
-    place.storages = {value: moved.get(x, x) for value, x in place.storages.items()}
-    place.temporaries = [x for x, held in occupancy.items() if held.first_value and x not in moved]
-    return place
+    def _move_to_outputs(
+        self, results: Sequence[Value], outputs: Sequence[Storage]
+    ) -> dict[Storage, Storage]:
+        """A temporary that ends up as a result lives in the result's storage from the start."""
+        moved: dict[Storage, Storage] = {}
+        for value, output in zip(results, outputs, strict=True):
+            storage = self._storages.get(holder(value))
+            if value.size == 0 or storage is output:
+                continue
+            if storage is not None and storage not in moved and self._can_move(storage, output):
+                moved[storage] = output
+            else:
+                self.leftovers.append((base(value), output))
+        return moved
 
+    def _is_spent(self, operand: Value, result: Value, time: int) -> bool:
+        """Whether the task at `time` may turn `operand` into `result` where it lies."""
+        storage = self._storages.get(holder(operand))
+        if storage not in self._occupancy or fill_byte(operand) is not None:
+            return False
+        return self._last_use[holder(operand)] == time and self._overwrites(time, storage, result)
 
-def _is_spent(
-    operand: Value,
-    result: Value,
-    task: Task,
-    time: int,
-    place: Assignment,
-    occupancy: dict[Storage, _Occupancy],
-    last_use: dict[Value, float],
-) -> bool:
-    """Whether the task may turn `operand` into `result` where it lies."""
-    storage = place.storages.get(holder(operand))
-    if (
-        fill_byte(operand) is not None
-        or storage not in occupancy
-        or last_use[holder(operand)] != time
-    ):
-        return False
-    return _only_overwrites(task, storage, result, place)
+    def _can_move(self, storage: Storage, output: Storage) -> bool:
+        newcomer, vacant_after = self._occupancy.get(storage), self._occupancy[output].last
+        if newcomer is None or newcomer.first_value is None:
+            return False
+        if vacant_after != newcomer.first:
+            return vacant_after < newcomer.first
+        time = newcomer.first
+        return not self._tasks[time].ties and self._overwrites(time, output, newcomer.first_value)
 
+    def _overwrites(self, time: int, storage: Storage | None, result: Value) -> bool:
+        """Whether a task uses the storage only to turn each element into that of `result`."""
+        task = self._tasks[time]
 
-def _is_vacant(
-    output: Storage,
-    newcomer: _Occupancy,
-    tasks: Sequence[Task],
-    place: Assignment,
-    occupancy: dict[Storage, _Occupancy],
-) -> bool:
-    if occupancy[output].last != newcomer.first:
-        return occupancy[output].last < newcomer.first
-    task, value = tasks[newcomer.first], newcomer.first_value
-    assert value is not None
-    return not task.ties and _only_overwrites(task, output, value, place)
+        def lies_there(value: Value) -> bool:
+            return self._storages.get(holder(value)) is storage
 
-
-def _only_overwrites(task: Task, storage: Storage | None, result: Value, place: Assignment) -> bool:
-    """Whether the task has no other use for the storage than to turn each element into `result`'s."""
-
-    def lies_there(value: Value) -> bool:
-        return place.storages.get(holder(value)) is storage
-
-    if any(map(lies_there, task.writes)):
-        return False
-    return all(task.can_overwrite(x, result) for x in task.reads if lies_there(x))
+        if any(map(lies_there, task.writes)):
+            return False
+        return all(task.can_overwrite(x, result) for x in task.reads if lies_there(x))

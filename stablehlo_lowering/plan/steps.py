@@ -6,13 +6,12 @@ from collections.abc import Sequence
 
 from stablehlo_lowering import dtypes, elementwise, ops
 from stablehlo_lowering.addressing.domain import flat, row_major_strides, size_of
-from stablehlo_lowering.addressing.strided import base
 from stablehlo_lowering.fusion import fuse
 from stablehlo_lowering.fusion.expression import REDUCING, Body, Store
 from stablehlo_lowering.fusion.roots import dense_part, fill_byte, in_place_operands
 from stablehlo_lowering.fusion.task import Task
-from stablehlo_lowering.graph import Graph, Op, Rules, Type, Value, emit, trace
-from stablehlo_lowering.plan.buffers import RENAMING, Assignment, assign
+from stablehlo_lowering.graph import Graph, Op, Rules, Type, Value, base, emit, trace
+from stablehlo_lowering.plan.buffers import RENAMING, Assignment
 from stablehlo_lowering.plan.kernels import KernelJob
 from stablehlo_lowering.plan.schedule import schedule
 from stablehlo_lowering.plan.work import COPY_ALIGNMENT, Block, Constants, Storage, Work
@@ -35,7 +34,7 @@ class Planner:
         replaced = dict(zip(inputs, graph.parameters, strict=True))
         results = zip(graph.results, outputs, strict=True)
         tasks = schedule(fuse(graph), [(base(x), replaced[y]) for x, y in results if y in replaced])
-        place = assign(graph, tasks, inputs, outputs, self.constants)
+        place = Assignment(graph, tasks, inputs, outputs, self.constants)
         block = Block([], place.temporaries)
         for task in tasks:
             block.work += [_move(old, place(new), place) for new, old in place.seeds.get(task, ())]
@@ -176,6 +175,8 @@ def _flops(body: Body) -> int:
 def _traffic(body: Body) -> int:
     """Bytes of device memory touched, counting each array once."""
     touched: dict[Value, int] = {}
-    for value, index in [(x.value, x.index) for x in body.loads] + [x[:2] for x in body.stores]:
+    for value, index in [(x.value, x.index) for x in body.loads] + [
+        (x.target, x.index) for x in body.stores
+    ]:
         touched[value] = min(touched.get(value, 0) + size_of(index.axes), value.size)
     return sum(count * value.dtype.itemsize for value, count in touched.items())

@@ -28,7 +28,7 @@ class Storage:
 
 @dataclass(eq=False)
 class Work:
-    """One step: a launch of `jobs`, or else what `make` gives from the steps of each of `blocks`."""
+    """One step: a launch of `jobs`, or what `make` gives from the steps of each of `blocks`."""
 
     reads: Sequence[Storage]
     writes: Sequence[Storage]

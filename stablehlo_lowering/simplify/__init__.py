@@ -1,10 +1,12 @@
 """Folds constants, composes views and tidies loops. Tracing drops repeated and dead code."""
 
-from stablehlo_lowering.graph import Graph, rewrite
-from stablehlo_lowering.simplify import algebra, counting, loops, reductions, views
+from functools import reduce
 
-SIMPLIFY = (
-    views.RULES.then(counting.RULES).then(algebra.RULES).then(reductions.RULES).then(loops.RULES)
+from stablehlo_lowering.graph import Graph, Rules, rewrite
+from stablehlo_lowering.simplify import algebra, counting, loops, matmul, reductions, views
+
+SIMPLIFY = reduce(
+    Rules.then, (x.RULES for x in (views, counting, algebra, matmul, reductions, loops))
 )
 
 

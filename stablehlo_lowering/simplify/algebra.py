@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from stablehlo_lowering import dtypes, elementwise, ops
-from stablehlo_lowering.addressing.strided import base
 from stablehlo_lowering.dtypes import BOOL, F32
-from stablehlo_lowering.graph import Op, Rules, Type, Value, constant, full, replay
+from stablehlo_lowering.graph import Op, Rules, Type, Value, base, constant, full, replay
 
 RULES = Rules()
 
@@ -34,7 +33,7 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "GT": operator.gt,
     "GE": operator.ge,
 }
-_FLOAT_FOLDS = {**_FOLDS, "divide": np.divide, "sqrt": np.sqrt}
+_FLOAT_FOLDS: dict[str, Callable[..., Any]] = {**_FOLDS, "divide": np.divide, "sqrt": np.sqrt}
 _FOLDED_FLOATS = (F32, dtypes.F16, dtypes.BF16)
 # The right operand that leaves the left as it is, and whether the two may swap.
 _NEUTRAL = {

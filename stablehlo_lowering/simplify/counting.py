@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from stablehlo_lowering import dtypes, ops
 from stablehlo_lowering.addressing.index import Index
-from stablehlo_lowering.addressing.strided import Strided, as_strided, base, window_of
-from stablehlo_lowering.graph import Op, Rules, Value, full
+from stablehlo_lowering.addressing.strided import Strided, as_strided, window_of
+from stablehlo_lowering.graph import Op, Rules, Value, base, full
 from stablehlo_lowering.simplify.views import strided_view
 
 RULES = Rules()

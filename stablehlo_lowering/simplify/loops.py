@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from stablehlo_lowering import dtypes, ops
-from stablehlo_lowering.addressing.strided import base
-from stablehlo_lowering.graph import Graph, Op, Rules, Type, Value, emit_many, is_free, replay
+from stablehlo_lowering.graph import Graph, Op, Rules, Type, Value, base, emit_many, is_free, replay
 
 RULES = Rules()
 

@@ -12,8 +12,8 @@ import numpy as np
 from stablehlo_lowering import ops
 from stablehlo_lowering.addressing.domain import flat
 from stablehlo_lowering.addressing.index import Index
-from stablehlo_lowering.addressing.strided import Strided, as_strided, axes_for, base, window_of
-from stablehlo_lowering.graph import Op, Rules, Value, constant, full, replay
+from stablehlo_lowering.addressing.strided import Strided, as_strided, axes_for, window_of
+from stablehlo_lowering.graph import Op, Rules, Value, base, constant, full, replay
 
 RULES = Rules()
 

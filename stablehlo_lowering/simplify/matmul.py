@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from stablehlo_lowering import ops
 from stablehlo_lowering.addressing.domain import row_major_strides
-from stablehlo_lowering.addressing.strided import Strided, as_strided, base, inverse_of, window_of
-from stablehlo_lowering.graph import Op, Rules, Type, Value, is_used_once, replay
+from stablehlo_lowering.addressing.strided import Strided, as_strided, inverse_of, window_of
+from stablehlo_lowering.graph import Op, Rules, Type, Value, base, is_used_once, replay
 from stablehlo_lowering.simplify.views import strided_view
 
 RULES = Rules()
@@ -29,11 +29,8 @@ def _runs_along_rows(window: Strided, shape: tuple[int, ...]) -> bool:
 
 def _own_product(x: Value) -> Op | None:
     """The product without a bias that `x` is, if nothing else uses it."""
-    while is_used_once(x) and x.op is not None:
-        if x.op.name != "reshape":
-            return x.op if x.op.name == "matmul" and len(x.op.operands) == 2 else None
-        x = x.op.operands[0]
-    return None
+    op = base(x).made_by("matmul")
+    return op if op is not None and len(op.operands) == 2 and is_used_once(x) else None
 
 
 @RULES.rule("matmul")
