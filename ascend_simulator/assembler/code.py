@@ -9,6 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 
+_QUEUED = {"call", "set_flag", "wait_flag", "barrier"}  # These neither set a register nor jump.
+
+
 class Register:
     """A run-time value, available in the scopes from `depth` inward."""
 
@@ -60,6 +63,8 @@ class Instruction:
 class _Scope:
     conditional: bool
     body: list[Instruction | Label] = field(default_factory=list)
+    # Pure instructions go here, ahead of any calls at the end, which run faster back to back.
+    last_definition: int = 0
     known: dict[tuple[str, tuple[Value, ...], int], Register] = field(default_factory=dict)
 
 
@@ -77,15 +82,19 @@ class Code:
         return Register(len(self._scopes) - 1)
 
     def append(self, item: Instruction | Label) -> None:
-        self._scopes[-1].body.append(item)
+        scope = self._scopes[-1]
+        scope.body.append(item)
+        if not (isinstance(item, Instruction) and item.opcode in _QUEUED):
+            scope.last_definition = len(scope.body)
 
     @contextlib.contextmanager
     def scope(self, *, conditional: bool) -> Iterator[None]:
         """A loop's body, or a branch, out of which nothing is lifted."""
         self._scopes.append(_Scope(conditional))
         yield
-        inner = self._scopes.pop()
-        self._scopes[-1].body += inner.body
+        inner, outer = self._scopes.pop(), self._scopes[-1]
+        outer.body += inner.body
+        outer.last_definition = len(outer.body)
 
     def compute(self, opcode: str, *inputs: Value, bits: int = 64) -> Value:
         """The result of a pure instruction."""
@@ -97,8 +106,12 @@ class Code:
         depth = len(self._scopes) - 1
         while depth > needed and not self._scopes[depth].conditional:
             depth -= 1
-        result = self._scopes[depth].known[key] = Register(depth)
-        self._scopes[depth].body.append(Instruction(opcode, result, inputs, bits, pure=True))
+        scope = self._scopes[depth]
+        result = scope.known[key] = Register(depth)
+        scope.body.insert(
+            scope.last_definition, Instruction(opcode, result, inputs, bits, pure=True)
+        )
+        scope.last_definition += 1
         return result
 
     def multiply_add(self, a: Value, b: Value, c: Value = 0) -> Value:

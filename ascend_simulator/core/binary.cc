@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <iterator>
-#include <limits>
 #include <map>
 #include <string_view>
 
@@ -55,7 +54,7 @@ class Parser {
     names_ = Table([&] { return Text(); });
     binary_.constants = Table([&] { return Number<std::int64_t>(); });
     binary_.register_count = binary_.constants.size() + Word();
-    Require(binary_.register_count <= std::numeric_limits<Register>::max(), "too many registers");
+    Require(binary_.register_count <= kMaxRegisters, "too many registers");
     binary_.name = Name();
     binary_.argument_bytes = Word();
     binary_.block_index = Variable();
@@ -148,6 +147,7 @@ class Parser {
     operand.space = OneOf<Space>(kSpaceNames);
     operand.base = AnyRegister();
     operand.offset = AnyRegister();
+    operand.has_constant_address = IsConstant(operand.base) && IsConstant(operand.offset);
     bool is_static = true;
     for (auto* registers : {&operand.sizes, &operand.strides}) {
       for (Register& r : *registers) is_static &= IsConstant(r = AnyRegister());
@@ -227,7 +227,7 @@ class Parser {
     for (const Instruction& instruction : code) {
       if (instruction.opcode == Opcode::kCall) {
         Require(instruction.target < binary_.calls.size(), "a call is out of range");
-      } else if (instruction.opcode == Opcode::kJumpUnless || instruction.opcode == Opcode::kLoop) {
+      } else if (instruction.jumps()) {
         Require(instruction.target < code.size(), "a jump is out of range");
       }
     }

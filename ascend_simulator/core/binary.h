@@ -30,6 +30,7 @@ namespace ascend_simulator {
 
 // Registers hold 64 bits. A narrower value, integer or float, is kept sign-extended.
 using Register = std::uint16_t;
+inline constexpr std::size_t kMaxRegisters = 65535;
 
 // clang-format off
 enum class Opcode : std::uint8_t {
@@ -49,10 +50,14 @@ enum class Opcode : std::uint8_t {
   kJumpUnless, kLoop, kCall, kReturn,
   // Flag c from pipe a to pipe b; a barrier joins all the pipes.
   kSetFlag, kWaitFlag, kBarrier,
+  // Never in a binary: see FastCode.
+  kChain,
 };
 // clang-format on
 
 struct Instruction {
+  bool jumps() const { return opcode == Opcode::kJumpUnless || opcode == Opcode::kLoop; }
+
   Opcode opcode;
   std::uint8_t spare_bits;  // Of the 64 in a register.
   Register result, a, b, c;
@@ -62,6 +67,7 @@ struct Instruction {
 struct Operand {
   Type type;
   Space space;
+  bool has_constant_address;
   Register base, offset;
   std::array<Register, kRank> sizes, strides;
   std::optional<Layout> layout;  // Present if the sizes and strides are constants.

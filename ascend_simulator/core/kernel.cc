@@ -6,6 +6,7 @@
 
 #include "ascend_simulator/core/binary.h"
 #include "ascend_simulator/core/cost_model.h"
+#include "ascend_simulator/core/fast_code.h"
 #include "ascend_simulator/core/thread_pool.h"
 #include "ascend_simulator/core/vector_core.h"
 
@@ -15,23 +16,6 @@ namespace {
 constexpr std::uint32_t kMaxBlocks = 65535;
 // With less work than this left, a launch is over before a second thread would be of use.
 constexpr std::uint64_t kWorkToShare = 10'000;
-
-// The flags only matter to an observer, since the interpreter finishes each call before the next.
-Binary WithoutFlags(Binary binary) {
-  std::vector<Instruction> kept;
-  std::vector<std::uint32_t> new_place;
-  for (const Instruction& instruction : binary.code) {
-    new_place.push_back(kept.size());
-    if (instruction.opcode < Opcode::kSetFlag) kept.push_back(instruction);
-  }
-  for (Instruction& instruction : kept) {
-    if (instruction.opcode == Opcode::kJumpUnless || instruction.opcode == Opcode::kLoop) {
-      instruction.target = new_place[instruction.target];
-    }
-  }
-  binary.code = std::move(kept);
-  return binary;
-}
 
 // Deals each thread a run of blocks, so that one launch after another it meets the same data in its
 // cache. A thread that finishes its own run helps with the others.
@@ -63,10 +47,10 @@ class BlockQueues {
 }  // namespace
 
 struct Kernel::Loaded {
-  explicit Loaded(Binary binary) : observed(binary), fast(WithoutFlags(std::move(binary))) {}
+  explicit Loaded(Binary parsed) : binary(std::move(parsed)), fast_code(binary) {}
 
-  const Binary observed;
-  const Binary fast;
+  const Binary binary;
+  const FastCode fast_code;
   // Lets a launch of few, long blocks be shared from its start.
   mutable std::atomic<std::uint64_t> last_first_block_work{0};
 };
@@ -76,9 +60,9 @@ Kernel::Kernel(const void* binary, std::size_t size)
 
 Kernel::~Kernel() = default;
 
-const std::string& Kernel::name() const { return loaded_->fast.name; }
+const std::string& Kernel::name() const { return loaded_->binary.name; }
 
-std::size_t Kernel::argument_bytes() const { return loaded_->fast.argument_bytes; }
+std::size_t Kernel::argument_bytes() const { return loaded_->binary.argument_bytes; }
 
 void Kernel::Run(const Launch& launch, const FindAllocation& find_allocation) const {
   if (launch.blocks == 0 || launch.blocks > kMaxBlocks) {
@@ -89,10 +73,9 @@ void Kernel::Run(const Launch& launch, const FindAllocation& find_allocation) co
           " bytes of arguments, not " + std::to_string(launch.argument_bytes));
   }
   std::vector<Counters> counters(Profiling() ? launch.blocks : 0);
-  const Binary& binary = launch.checking || !counters.empty() ? loaded_->observed : loaded_->fast;
   const auto start_core = [&]() -> VectorCore& {
     VectorCore& core = VectorCore::OfThisThread();
-    core.Start(binary, launch, find_allocation);
+    core.Start(loaded_->binary, loaded_->fast_code, launch, find_allocation);
     return core;
   };
   const auto run_block = [&](VectorCore& core, std::uint32_t block) {

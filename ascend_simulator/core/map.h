@@ -37,6 +37,12 @@ class Map {
 
   void Run(const View* views) const;
 
+  // The loop that does all the work in one pass over rows(), if there is one.
+  Loop loop() const { return sizes_[0] == 1 ? loop_ : nullptr; }
+  const Rows& rows() const { return rows_; }
+  // From one element of a row to the next.
+  std::int64_t ElementBits(int operand) const { return strides_[operand][kLast]; }
+
  private:
   void MergeAxes();
   void RunStaged(const View* views) const;

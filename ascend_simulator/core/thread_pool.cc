@@ -23,6 +23,7 @@ template <typename Predicate>
 void SpinBriefly(Predicate done) {
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   while (!done() && std::chrono::steady_clock::now() < deadline) {
+    std::this_thread::yield();  // The thread that we wait for may want this very CPU.
   }
 }
 

@@ -24,19 +24,19 @@ constexpr std::uint64_t kElementsPerWork = 16;
 }  // namespace
 
 VectorCore& VectorCore::OfThisThread() {
-  thread_local const auto core = std::make_unique<VectorCore>();
+  thread_local const std::unique_ptr<VectorCore> core(new VectorCore);
   return *core;
 }
 
-void VectorCore::Start(const Binary& binary, const Launch& launch,
+void VectorCore::Start(const Binary& binary, const FastCode& fast_code, const Launch& launch,
                        const FindAllocation& find_allocation) {
   binary_ = &binary;
+  fast_code_ = &fast_code;
   launch_ = &launch;
   find_allocation_ = &find_allocation;
   allocations_.assign(binary.slot_count, {});
-  const std::size_t registers = binary.register_count + kSlackBytes / sizeof(std::int64_t);
-  if (registers_.size() < registers) registers_.resize(registers);
-  std::copy(binary.constants.begin(), binary.constants.end(), registers_.begin());
+  std::fill(std::copy(binary.constants.begin(), binary.constants.end(), registers_),
+            registers_ + binary.register_count, 0);
   registers_[binary.block_count] = launch.blocks;
   const auto* const packed = static_cast<const std::byte*>(launch.arguments);
   for (const Argument& argument : binary.arguments) {
@@ -108,8 +108,7 @@ void VectorCore::Execute(const Call& call) try {
   View views[kMaxOperands];
   for (int i = 0; i < routine.operand_count; ++i) {
     const Operand& operand = call.operands[i];
-    layouts[i] =
-        operand.layout ? &*operand.layout : &(dynamic[i] = LayoutOf(operand, registers_.data()));
+    layouts[i] = operand.layout ? &*operand.layout : &(dynamic[i] = LayoutOf(operand, registers_));
     if (layouts[i]->count == 0) return;
   }
   for (int i = 0; i < routine.operand_count; ++i) views[i] = Bind(call.operands[i], *layouts[i]);
@@ -119,9 +118,13 @@ void VectorCore::Execute(const Call& call) try {
   if (kObserved && checker_) {
     checker_->Call(routine, views);
     for (const Operand& operand : call.scratch) {
-      const Layout layout = LayoutOf(operand, registers_.data());
+      const Layout layout = LayoutOf(operand, registers_);
       if (layout.count > 0) checker_->Scratch(routine, Bind(operand, layout));
     }
+  }
+
+  if (!kObserved && PipeOf(routine.kind) != kVectorPipe) {
+    prefetcher_.Expect(&call - binary_->calls.data(), views[routine.kind == Kind::kLoad]);
   }
 
   if (routine.procedure != nullptr) {
@@ -149,6 +152,16 @@ inline std::byte* VectorCore::ScalarAddress(const Instruction& instruction, Spac
   return address;
 }
 
+void VectorCore::RunChain(const Chain& chain) {
+  const auto bind = [this](const Operand& operand) { return Bind(operand, *operand.layout); };
+  if (const Schedule* schedule = chain.ScheduleFor(registers_, bind, buffer_)) {
+    schedule->Run(buffer_, prefetcher_);
+    work_ += kWorkPerCall + schedule->elements() / kElementsPerWork;
+  } else {
+    for (const Call* call : chain.calls()) Execute<false>(*call);
+  }
+}
+
 void VectorCore::Synchronise(const Instruction& instruction) {
   const auto tell = [&](auto& observer) {
     if (!observer) return;
@@ -164,8 +177,8 @@ void VectorCore::Synchronise(const Instruction& instruction) {
 template <bool kObserved>
 void VectorCore::Interpret() {
   using namespace scalar;  // NOLINT: this function is what they are for.
-  const Instruction* const code = binary_->code.data();
-  std::int64_t* const registers = registers_.data();
+  const Instruction* const code = (kObserved ? binary_->code : fast_code_->code).data();
+  std::int64_t* const registers = registers_;
   std::uint64_t iterations_left = launch_->iteration_limit;
   for (const Instruction* next = code;;) {
     const Instruction& now = *next++;
@@ -241,6 +254,7 @@ void VectorCore::Interpret() {
       case Opcode::kJumpUnless: if (a == 0) jump(); break;
       case Opcode::kLoop: if ((registers[now.result] += ub) < a) jump(); break;
       case Opcode::kCall: Execute<kObserved>(binary_->calls[now.target]); break;
+      case Opcode::kChain: RunChain(*fast_code_->chains[now.target]); break;
       case Opcode::kReturn:
         work_ += (launch_->iteration_limit - iterations_left) * kWorkPerIteration;
         return;

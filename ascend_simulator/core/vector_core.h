@@ -13,7 +13,9 @@
 #include "ascend_simulator/core/checker.h"
 #include "ascend_simulator/core/chip.h"
 #include "ascend_simulator/core/cost_model.h"
+#include "ascend_simulator/core/fast_code.h"
 #include "ascend_simulator/core/kernel.h"
+#include "ascend_simulator/core/prefetcher.h"
 
 namespace ascend_simulator {
 
@@ -22,7 +24,8 @@ class VectorCore {
   static VectorCore& OfThisThread();
 
   // Readies the core for blocks of one launch. It keeps the references until they have run.
-  void Start(const Binary& binary, const Launch& launch, const FindAllocation& find_allocation);
+  void Start(const Binary& binary, const FastCode& fast_code, const Launch& launch,
+             const FindAllocation& find_allocation);
 
   // Returns the block's work, in about nanoseconds of the host. Fills `counters`, if there are any.
   // Throws KernelFault.
@@ -39,6 +42,7 @@ class VectorCore {
   void Execute(const Call& call);
   template <bool kObserved>
   std::byte* ScalarAddress(const Instruction& instruction, Space space, bool writes);
+  void RunChain(const Chain& chain);
   void Synchronise(const Instruction& instruction);
 
   // Checks that all of an operand is within its memory.
@@ -47,12 +51,16 @@ class VectorCore {
   std::byte* InDevice(std::uint64_t base, std::uint32_t slot, std::uint64_t first,
                       std::uint64_t bytes);
 
+  // Schedules find operands in either by their distance from the buffer. Pages of registers that no
+  // kernel has are never touched.
   alignas(64) std::byte buffer_[kBufferBytes + kSlackBytes] = {};
-  std::vector<std::int64_t> registers_;
+  std::int64_t registers_[kMaxRegisters + kSlackBytes / sizeof(std::int64_t)];
+  Prefetcher prefetcher_;
   std::vector<Allocation> allocations_;  // By slot.
   std::uint64_t work_ = 0;
 
   const Binary* binary_ = nullptr;
+  const FastCode* fast_code_ = nullptr;
   const Launch* launch_ = nullptr;
   const FindAllocation* find_allocation_ = nullptr;
   std::unique_ptr<Checker> checker_;

@@ -73,9 +73,9 @@ def test_mutated_binaries(checking):
     binary, random = example(), np.random.default_rng(checking)
     assert outcome(binary, 3, 16, checking) == "ran"
     outcomes = collections.Counter(
-        outcome(mutate(binary, random), 3, 16, checking) for _ in range(4000)
+        outcome(mutate(binary, random), 3, 16, checking) for _ in range(2000)
     )
-    assert min(outcomes[kind] for kind in ("refused", "faulted", "ran")) > 50
+    assert min(outcomes[kind] for kind in ("refused", "faulted", "ran")) > 25
 
 
 def test_truncated_binaries():

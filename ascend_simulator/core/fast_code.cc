@@ -1,0 +1,36 @@
+#include "ascend_simulator/core/fast_code.h"
+
+#include <utility>
+
+namespace ascend_simulator {
+
+FastCode::FastCode(const Binary& binary) {
+  std::vector<bool> is_target(binary.code.size());
+  for (const Instruction& instruction : binary.code) {
+    if (instruction.jumps()) is_target[instruction.target] = true;
+  }
+
+  std::vector<const Call*> links;
+  const auto close_chain = [&] {
+    if (links.empty()) return;
+    code.push_back({Opcode::kChain, 0, 0, 0, 0, 0, static_cast<std::uint32_t>(chains.size())});
+    chains.push_back(std::make_unique<Chain>(std::exchange(links, {})));
+  };
+  std::vector<std::uint32_t> new_place;
+  for (const Instruction& instruction : binary.code) {
+    if (is_target[new_place.size()]) close_chain();
+    new_place.push_back(code.size());
+    if (instruction.opcode >= Opcode::kSetFlag) continue;
+    if (instruction.opcode == Opcode::kCall && Chain::CanHold(binary.calls[instruction.target])) {
+      links.push_back(&binary.calls[instruction.target]);
+    } else {
+      close_chain();
+      code.push_back(instruction);
+    }
+  }
+  for (Instruction& instruction : code) {
+    if (instruction.jumps()) instruction.target = new_place[instruction.target];
+  }
+}
+
+}  // namespace ascend_simulator
