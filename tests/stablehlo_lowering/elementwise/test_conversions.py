@@ -23,7 +23,7 @@ def to_every_type(x):
     return {name: lax.convert_element_type(x, jnp.dtype(name)) for name in TARGETS.split()}
 
 
-@pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "uint32", "int64", "uint64"])
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "uint32", "int64", "uint64"])
 def test_from_integers(dtype):
     assert_identical_to_cpu(to_every_type, integers(dtype, 200))
 

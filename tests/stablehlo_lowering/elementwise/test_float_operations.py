@@ -44,6 +44,12 @@ def test_special_functions_of_two_arguments(function, reference):
     assert_accurate(run("npu", function, x, y), reference, x, y)
 
 
+def test_functions_with_loops_on_tiles_of_two_axes():
+    x, y = floats("float32", 73).reshape(32, 5), np.float32([1, 2, 0.5, -4, 1024])
+    assert_accurate(run("npu", lambda x, y: lax.sin(x * y), x, y), np.sin, x * y)
+    assert_accurate(run("npu", jnp.fmod, x, y * 0.3), np.fmod, x, y * 0.3)
+
+
 def test_special_functions_of_scalars():
     def functions(x):
         return jnp.stack([lax.sin(x), lax.tanh(x), x**-1.5, lax.rem(x, np.float32(0.3))])

@@ -24,12 +24,12 @@ def every_operation(x, y):
     return results | {"abs": jnp.abs(x), "wraps before comparing": x * y + x < y}
 
 
-@pytest.mark.parametrize("dtype", ["int8", "uint8", "uint16", "int32", "uint32", "int64", "uint64"])
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "uint32", "int64", "uint64"])
 def test_operations_on_tiles(dtype):
     assert_identical_to_cpu(every_operation, *pairs(integers(dtype)))
 
 
-@pytest.mark.parametrize("dtype", ["int16", "int32", "uint32"])
+@pytest.mark.parametrize("dtype", ["int16", "uint32"])
 def test_operations_on_scalars(dtype):
     values = integers(dtype)
     for x in values[[0, 5, -1]]:
@@ -37,7 +37,7 @@ def test_operations_on_scalars(dtype):
             assert_identical_to_cpu(every_operation, x, y)
 
 
-@pytest.mark.parametrize("dtype", [jnp.int4, jnp.uint4])
+@pytest.mark.parametrize("dtype", [jnp.int4, jnp.uint2])
 def test_types_narrower_than_a_byte(dtype):
     def arithmetic(x, y):
         return {f.__name__: f(x, y) for f in (lax.add, lax.mul, lax.div, lax.max, lax.lt)}

@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from cpu_oracle import run_on
 
 
 @pytest.mark.parametrize(
@@ -21,8 +22,7 @@ import pytest
 def test_matches_numpy(name, shape, options):
     parts = np.random.default_rng(0).normal(size=(*shape, 2)).astype(np.float32)
     x = parts[..., 0] if name.startswith("r") else parts.view(np.complex64)[..., 0]
-    on_npu = jax.device_put(x, jax.devices("npu")[0])
-    actual = jax.jit(lambda x: getattr(jnp.fft, name)(x, **options))(on_npu)
+    (actual,) = run_on("npu", lambda x: getattr(jnp.fft, name)(x, **options), x)
     expected = getattr(np.fft, name)(x.astype(np.result_type(x, np.float64)), **options)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-6 * abs(expected).max())
 

@@ -2,6 +2,7 @@ import jax
 import jax.extend
 import numpy as np
 import pytest
+from cpu_oracle import assert_like_cpu
 from jax.interpreters import mlir
 from jaxlib.mlir.dialects import stablehlo
 
@@ -47,9 +48,4 @@ def test_matches_the_cpu(build, arguments, results):
     primitive.multiple_results = True
     primitive.def_abstract_eval(lambda *_: [jax.typeof(x) for x in results])
     mlir.register_lowering(primitive, lambda _, *xs: list(build(*xs).results))
-    actual, expected = (
-        jax.jit(primitive.bind)(*jax.device_put(arguments, jax.devices(x)[0]))
-        for x in ("npu", "cpu")
-    )
-    for a, e in zip(actual, expected, strict=True):
-        np.testing.assert_allclose(a, e, rtol=1e-5, atol=1e-5)
+    assert_like_cpu(primitive.bind, *arguments)
