@@ -52,7 +52,7 @@ def extend_jax(find_compilation: Callable[[Any], Compilation]) -> None:
     """Turns on the features that JAX grants only to a fixed list of platforms."""
     mlir._platforms_with_donation.append(PLATFORM)
     _enable_callbacks(find_compilation)
-    _enable_eigh()
+    _borrow_lowerings()
     _unfuse_polynomials()
     _enable_persistent_cache()
     _enable_as_text(find_compilation)
@@ -110,12 +110,13 @@ def _enable_callbacks(find_compilation: Callable[[Any], Compilation]) -> None:
         mlir.register_lowering(primitive, rule, platform=PLATFORM)
 
 
-def _enable_eigh() -> None:
-    """The TPU's rule, which SVD builds on, needs only operations that XLA can expand."""
-    from jax._src.lax import linalg
+def _borrow_lowerings() -> None:
+    """Rules that JAX keeps for other accelerators, though we can compile all that they emit."""
+    from jax._src.lax import linalg, parallel
     from jax._src.tpu.linalg import eigh
 
     mlir.register_lowering(linalg.eigh_p, eigh._eigh_tpu_lowering, platform=PLATFORM)
+    mlir.register_lowering(parallel.pbroadcast_p, parallel._pbroadcast_lowering, platform=PLATFORM)
 
 
 def _unfuse_polynomials() -> None:

@@ -10,6 +10,7 @@ from jaxlib import xla_client
 from jaxlib.mlir import ir
 
 from stablehlo_lowering.errors import UnsupportedError
+from stablehlo_lowering.importer import python_value
 from stablehlo_lowering.partition import partition
 
 
@@ -51,10 +52,11 @@ def read_module(code: bytes, options: bytes) -> Source:
 
 def _donation(module: ir.Module) -> tuple[tuple[int, ...], tuple[tuple[int, int], ...]]:
     main = ir.SymbolTable(module.operation)["main"].attributes
+    arguments = python_value(main["arg_attrs"]) if "arg_attrs" in main else ()
     donated, aliases = [], []
-    for index, marks in enumerate(main["arg_attrs"] if "arg_attrs" in main else ()):  # noqa: SIM401
+    for index, marks in enumerate(arguments):
         if "tf.aliasing_output" in marks:
-            aliases.append((marks["tf.aliasing_output"].value, index))
+            aliases.append((marks["tf.aliasing_output"], index))
         if "tf.aliasing_output" in marks or "jax.buffer_donor" in marks:
             donated.append(index)
     return tuple(donated), tuple(aliases)

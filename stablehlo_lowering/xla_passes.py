@@ -28,6 +28,7 @@ from stablehlo_lowering.errors import UnsupportedError
 _HOOK_PIPELINE = "HLO passes after scheduling"
 # The trip through HLO brings back old operations such as stablehlo.dot.
 _CLEANUP = "builtin.module(func.func(stablehlo-legalize-deprecated-ops{fail-on-unused=false}))"
+_MARKS, _GUARD = "mhlo.frontend_attributes", "jax_npu_division_guard"
 _EMPTY = "func.func @main(%x: tensor<f32>) -> tensor<f32> { return %x : tensor<f32> }"
 
 # The hook sees every CPU compilation in the process; a unique name singles ours out.
@@ -39,9 +40,10 @@ _install_lock = threading.Lock()
 def run_passes(
     module: ir.Module, passes: Sequence[str], options: xla_client.CompileOptions
 ) -> bytes:
-    """Returns a serialised `HloModuleProto`. Changes `options` and the module's name."""
+    """Returns a serialised `HloModuleProto`. Changes `options` and the module."""
     with _install_lock:
         _install_hook()
+    module.operation.walk(_guard_division)
     return _compile(module, passes, options)
 
 
@@ -49,17 +51,31 @@ def to_stablehlo(proto: bytes) -> ir.Module:
     """Reads what `run_passes` returned into the current context, as JAX would have written it."""
     module = ir.Module.parse(hlo_to_stablehlo(proto))
     passmanager.PassManager.parse(_CLEANUP).run(module.operation)
-    module.operation.walk(_restore_attributes)
+    module.operation.walk(_restore)
     return module
 
 
-def _restore_attributes(op: ir.Operation) -> ir.WalkResult:
+def _guard_division(op: ir.Operation) -> ir.WalkResult:
+    """Keeps XLA from folding an integer division, which by zero kills the process."""
+    if op.name in ("stablehlo.divide", "stablehlo.remainder"):
+        dividend = op.operands[0]
+        if isinstance(ir.ShapedType(dividend.type).element_type, ir.IntegerType):
+            with ir.InsertionPoint(op), op.location:
+                barrier = stablehlo.OptimizationBarrierOp([dividend])
+            barrier.attributes[_MARKS] = ir.DictAttr.get({_GUARD: ir.StringAttr.get("true")})
+            op.operands[0] = barrier.results[0]
+    return ir.WalkResult.ADVANCE
+
+
+def _restore(op: ir.Operation) -> ir.WalkResult:
     attributes = op.attributes
     for layout in "result_layout", "xla_shape":
         if layout in attributes:
             del attributes[layout]
     if "backend_config" in attributes and isinstance(attributes["backend_config"], ir.DictAttr):
         attributes["mhlo.backend_config"] = attributes["backend_config"]
+    if op.name == "stablehlo.optimization_barrier" and _GUARD in str(attributes.get(_MARKS)):
+        op.result.replace_all_uses_with(op.operands[0])
     return ir.WalkResult.ADVANCE
 
 

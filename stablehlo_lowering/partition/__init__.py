@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import cast
 
-import numpy as np
 from jaxlib import xla_client
 from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import func
 
 from stablehlo_lowering import xla_passes
 from stablehlo_lowering.graph import Graph, Rules, Value, locate, replay, trace
+from stablehlo_lowering.importer import python_value
 from stablehlo_lowering.partition.order import in_order
 from stablehlo_lowering.partition.reduce_scatter import find_own_parts, scatter_sums
 
@@ -32,7 +34,8 @@ def partition(
     output = hlo.spmd_output_sharding
     is_tuple = output.type == xla_client.OpSharding.Type.TUPLE
     results = output.tuple_shardings if is_tuple else [output]
-    count = len(ir.SymbolTable(module.operation)["main"].type.results)  # () has one sharding too.
+    main = cast(func.FuncOp, ir.SymbolTable(module.operation)["main"])
+    count = len(main.type.results)  # An empty tuple has one sharding too.
     return local, _serialized(hlo.spmd_parameters_shardings or ()), _serialized(results)[:count]
 
 
@@ -66,10 +69,13 @@ def _name_participants(op: ir.Operation, partitions: int) -> ir.WalkResult:
     if "source_target_pairs" in attributes:
         attributes["partitions"] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), partitions)
     elif "replica_groups" in attributes:
-        everyone = np.arange(partitions, dtype=np.int64)
         lists_partitions = "use_global_device_ids" in attributes or op.name in _ACROSS_PARTITIONS
         if "channel_handle" not in attributes:
-            attributes["replica_groups"] = ir.DenseElementsAttr.get(everyone.reshape(-1, 1))
-        elif not lists_partitions or 0 in attributes["replica_groups"].type.shape:
-            attributes["replica_groups"] = ir.DenseElementsAttr.get(everyone.reshape(1, -1))
+            groups = [[number] for number in range(partitions)]
+        elif not lists_partitions or not any(python_value(attributes["replica_groups"])):
+            groups = [list(range(partitions))]
+        else:
+            return ir.WalkResult.ADVANCE
+        shape = f"{len(groups)}x{len(groups[0])}"
+        attributes["replica_groups"] = ir.Attribute.parse(f"dense<{groups}> : tensor<{shape}xi64>")
     return ir.WalkResult.ADVANCE

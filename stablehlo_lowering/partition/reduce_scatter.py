@@ -77,8 +77,9 @@ def _value_on(partitions: np.ndarray, index: Value) -> np.ndarray | None:
         return _value_on(partitions, op.operands[0])
     if op.name == "stablehlo.dynamic_slice":
         table, position = ops.literal(op.operands[0]), _value_on(partitions, op.operands[-1])
-        is_known = table is not None and table.ndim == 1 and position is not None
-        return np.take(table, position, mode="clip") if is_known else None
+        if table is None or table.ndim != 1 or position is None:
+            return None
+        return np.take(table, position, mode="clip")
     if op.name in _ARITHMETIC:
         a, b = (_value_on(partitions, x) for x in op.operands)
         return None if a is None or b is None else _ARITHMETIC[op.name](a, b)

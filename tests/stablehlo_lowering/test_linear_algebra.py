@@ -7,9 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.linalg
+from cpu_oracle import run_on
 from jax import lax
 
 assert_close = functools.partial(np.testing.assert_allclose, rtol=0, atol=5e-5)
+on_npu = functools.partial(run_on, "npu")
 
 
 def matrices(*shape, dtype=np.float32):
@@ -19,10 +21,6 @@ def matrices(*shape, dtype=np.float32):
 
 def adjoint(a):
     return a.conj().swapaxes(-1, -2)
-
-
-def on_npu(function, *arrays):
-    return jax.device_get(jax.jit(function)(*jax.device_put(arrays, jax.devices("npu")[0])))
 
 
 def test_qr():
@@ -36,7 +34,7 @@ def test_cholesky_gives_nan_only_for_the_matrix_that_is_not_positive():
     a = matrices(2, 5, 5, dtype=np.complex64)
     a = a @ adjoint(a) + np.eye(5, dtype=np.float32)
     a[1] *= -1
-    factors = on_npu(jnp.linalg.cholesky, a)
+    (factors,) = on_npu(jnp.linalg.cholesky, a)
     assert_close(factors[0], np.linalg.cholesky(a[0]))
     assert np.isnan(factors[1][np.tril_indices(5)]).all()
 
@@ -46,12 +44,12 @@ def test_triangular_solve_in_a_narrow_type():
     options = {"lower": True, "unit_diagonal": True}
     solve = functools.partial(lax.linalg.triangular_solve, transpose_a=True, **options)
     expected = scipy.linalg.solve_triangular(a.astype(float), b.T.astype(float), **options).T
-    assert_close(on_npu(solve, a, b), expected, atol=2e-3)
+    assert_close(on_npu(solve, a, b)[0], expected, atol=2e-3)
 
 
 def test_solve():
     a, b = matrices(5, 5), matrices(5, 2)
-    assert_close(on_npu(jnp.linalg.solve, a, b), np.linalg.solve(a, b))
+    assert_close(on_npu(jnp.linalg.solve, a, b)[0], np.linalg.solve(a, b))
 
 
 def test_eigh():
@@ -70,7 +68,7 @@ def test_svd():
 
 
 def test_empty_matrices():
-    assert on_npu(jnp.linalg.cholesky, matrices(3, 0, 0)).shape == (3, 0, 0)
+    assert on_npu(jnp.linalg.cholesky, matrices(3, 0, 0))[0].shape == (3, 0, 0)
 
 
 def test_float64_is_refused_by_name():

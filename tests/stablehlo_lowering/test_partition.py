@@ -54,6 +54,11 @@ def test_program_with_no_results():
     assert jax.jit(lambda x: (), keep_unused=True, in_shardings=sharded("data"))(normal(8)) == ()
 
 
+def test_constant_division_by_zero_does_not_kill_the_partitioner():
+    function = jax.jit(lambda x: x + lax.div(7, 0) + lax.rem(7, 0), in_shardings=sharded("data"))
+    assert function(np.zeros(4, np.int32)).tolist() == [-1 + 7] * 4
+
+
 def test_pmap():
     x = normal(4, 6)
     centred = jax.pmap(lambda x: x - lax.pmean(x, "i"), "i", devices=jax.devices("npu")[:4])
@@ -82,6 +87,27 @@ def test_callbacks_see_the_whole_array_under_jit_and_each_shard_under_shard_map(
     jax.jit(jax.shard_map(record, mesh=rows.mesh, in_specs=rows.spec, out_specs=rows.spec))(x)
     jax.effects_barrier()
     assert sorted(seen) == [[0], [0, 1, 2, 3], [1], [2], [3]]
+
+
+def compiled_step(count, weights):
+    """A step of a deep network, with 256 rows on each device."""
+
+    def loss(ws, x):
+        return functools.reduce(lambda x, w: jnp.tanh(x @ w), ws, x).sum()
+
+    shardings = sharded(*weights, count=count), sharded("data", count=count)
+    step = jax.jit(jax.grad(loss), in_shardings=shardings, out_shardings=shardings[0])
+    return step.lower([normal(16, 16)] * 8, normal(256 * count, 16)).compile()
+
+
+def test_a_device_needs_no_more_memory_for_having_peers():
+    alone, together = (compiled_step(n, ()).memory_analysis().temp_size_in_bytes for n in (1, 4))
+    assert together < 1.1 * alone
+
+
+def test_gradients_of_sharded_weights_are_scattered_in_one_call():
+    text = compiled_step(4, ["data"]).as_text()
+    assert (text.count("reduce-scatter("), text.count("all-reduce(")) == (1, 0)
 
 
 # Each takes two arrays of [8, 16] to another.

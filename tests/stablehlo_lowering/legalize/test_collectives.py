@@ -89,6 +89,12 @@ def test_permute_gives_zeros_to_devices_that_receive_nothing():
     check(lambda x: lax.ppermute(x, "y", [(0, 2), (1, 1)]), integers(np.float32))
 
 
+def test_broadcast():
+    x = integers(np.float32)
+    actual = on_mesh("npu", lambda x: lax.pbroadcast(x, "x", source=1))(x)
+    np.testing.assert_array_equal(actual, np.tile(x[16:], (2, 1)))
+
+
 def test_index_groups():
     groups = [[0, 3], [2, 1]]
     check(lambda x: lax.all_gather(x, "y", axis_index_groups=groups), integers(np.float32))
