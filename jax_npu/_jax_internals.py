@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import math
 import types
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+import jax
 from jax._src import (
     array,
     callback,
@@ -53,7 +55,7 @@ def extend_jax(find_compilation: Callable[[Any], Compilation]) -> None:
     mlir._platforms_with_donation.append(PLATFORM)
     _enable_callbacks(find_compilation)
     _borrow_lowerings()
-    _unfuse_polynomials()
+    _enable_newer_arithmetic()
     _enable_persistent_cache()
     _enable_as_text(find_compilation)
 
@@ -119,13 +121,30 @@ def _borrow_lowerings() -> None:
     mlir.register_lowering(parallel.pbroadcast_p, parallel._pbroadcast_lowering, platform=PLATFORM)
 
 
-def _unfuse_polynomials() -> None:
-    """JAX 0.12 would ask for `fma` where two roundings will do, and that is slow to emulate."""
+def _enable_newer_arithmetic() -> None:
+    """Sends as composites the operations that the plugin's StableHLO version lacks.
+
+    `fmuladd` may round twice, so it does not ask for `fma`, which is slow to emulate.
+    """
     from jax._src.lax import lax
 
-    if (fmuladd := getattr(lax, "fmuladd_p", None)) is not None:
-        unfused = mlir.lower_fun(lambda a, b, c: a * b + c, multiple_results=False)
-        mlir.register_lowering(fmuladd, unfused, platform=PLATFORM)
+    def unfused(a: Any, b: Any, c: Any) -> Any:
+        return a * b + c
+
+    def lowered(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
+        function = plain if name == "fmuladd" else lax.composite(plain, f"{PLATFORM}.{name}")
+        return mlir.lower_fun(
+            lambda *xs, accuracy=None: function(*jax.numpy.broadcast_arrays(*xs)), False
+        )
+
+    for name, plain in {
+        "exp2": lambda x: lax.exp(x * math.log(2)),
+        "log2": lambda x: lax.log(x) / math.log(2),
+        "fma": unfused,
+        "fmuladd": unfused,
+    }.items():
+        if (primitive := getattr(lax, f"{name}_p", None)) is not None:  # JAX 0.10 has only exp2.
+            mlir.register_lowering(primitive, lowered(name, plain), platform=PLATFORM)
 
 
 @functools.cache

@@ -41,6 +41,7 @@ Api::Api() : PJRT_Api{} {
   BindBuffer(*this);
   BindExecutable(*this);
   BindLoadedExecutable(*this);
+  BindLayouts(*this);
   BindProfiler(*this);
 }
 

@@ -52,6 +52,7 @@ void BindDevice(Api& api);
 void BindError(Api& api);
 void BindEvent(Api& api);
 void BindExecutable(Api& api);
+void BindLayouts(Api& api);
 void BindLoadedExecutable(Api& api);
 void BindMemory(Api& api);
 void BindProfiler(Api& api);

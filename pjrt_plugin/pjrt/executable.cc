@@ -3,38 +3,6 @@
 #include "pjrt_plugin/pjrt/handles.h"
 
 namespace npu {
-
-// A list of strings, as PJRT wants it.
-struct StringList {
-  void Add(std::string_view string) {
-    starts.push_back(string.data());
-    sizes.push_back(string.size());
-  }
-
-  void Expose(const char* const*& out_starts, const size_t*& out_sizes, size_t& count) const {
-    npu::Expose(starts, out_starts, count);
-    out_sizes = sizes.data();
-  }
-
-  std::vector<const char*> starts;
-  std::vector<size_t> sizes;
-};
-
-}  // namespace npu
-
-// Owns the lists that the framework is given views of.
-struct PJRT_Executable {
-  const npu::Program& program() const { return compilation->program; }
-
-  std::shared_ptr<const npu::Compilation> compilation;
-  std::vector<int> result_types;
-  std::vector<int64_t> result_extents;
-  std::vector<size_t> result_ranks;
-  npu::StringList argument_memories, result_memories, argument_shardings, result_shardings;
-  std::vector<PJRT_NamedValue> cost;
-};
-
-namespace npu {
 namespace {
 
 int64_t TotalSize(const std::vector<std::shared_ptr<const ArrayType>>& types) {
@@ -90,10 +58,16 @@ PJRT_Executable* MakeExecutable(std::shared_ptr<const Compilation> compilation) 
   auto executable = std::make_unique<PJRT_Executable>();
   executable->compilation = std::move(compilation);
   const Program& program = executable->program();
-  for (size_t i = 0; i < program.arguments.size(); ++i)
+  const auto layout_of = [&](const ArrayType& type) {
+    return &executable->layouts.emplace_back(PJRT_Layouts_MemoryLayout{type.shape.size()});
+  };
+  for (const auto& type : program.arguments) {
     executable->argument_memories.Add(kMemoryKind);
+    executable->argument_layouts.push_back(layout_of(*type));
+  }
   for (const auto& type : program.results) {
     executable->result_memories.Add(kMemoryKind);
+    executable->result_layouts.push_back(layout_of(*type));
     executable->result_types.push_back(type->element.pjrt_code);
     executable->result_ranks.push_back(type->shape.size());
     for (const int64_t extent : type->shape) executable->result_extents.push_back(extent);

@@ -2,6 +2,7 @@
 #ifndef PJRT_PLUGIN_PJRT_HANDLES_H_
 #define PJRT_PLUGIN_PJRT_HANDLES_H_
 
+#include <deque>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -59,6 +60,44 @@ struct PJRT_Client {
 struct PJRT_Buffer {
   std::unique_ptr<npu::Buffer> buffer;
   PJRT_Device* device;
+};
+
+struct PJRT_Layouts_MemoryLayout {
+  size_t rank;
+};
+
+namespace npu {
+
+// A list of strings, as PJRT wants it.
+struct StringList {
+  void Add(std::string_view string) {
+    starts.push_back(string.data());
+    sizes.push_back(string.size());
+  }
+
+  void Expose(const char* const*& out_starts, const size_t*& out_sizes, size_t& count) const {
+    npu::Expose(starts, out_starts, count);
+    out_sizes = sizes.data();
+  }
+
+  std::vector<const char*> starts;
+  std::vector<size_t> sizes;
+};
+
+}  // namespace npu
+
+// Owns the lists that the framework is given views of.
+struct PJRT_Executable {
+  const npu::Program& program() const { return compilation->program; }
+
+  std::shared_ptr<const npu::Compilation> compilation;
+  std::vector<int> result_types;
+  std::vector<int64_t> result_extents;
+  std::vector<size_t> result_ranks;
+  npu::StringList argument_memories, result_memories, argument_shardings, result_shardings;
+  std::vector<PJRT_NamedValue> cost;
+  std::deque<PJRT_Layouts_MemoryLayout> layouts;
+  std::vector<PJRT_Layouts_MemoryLayout*> argument_layouts, result_layouts;
 };
 
 // Bytes that the framework reads and then deletes.

@@ -38,6 +38,7 @@ def assertions(declaration):
     yield f"kPjrtMinorVersion == {oracle.PJRT_API_MINOR}"
     yield f"offsetof(PJRT_Api, slots) == {oracle.VTABLE_OFFSET}"
     yield f"sizeof(PJRT_Api) == {ctypes.sizeof(oracle.PJRT_Api)}"
+    yield f"kPjrtLayoutsExtension == {oracle.PJRT_Extension_Type_Layouts}"
     yield f"kPjrtProfilerExtension == {oracle.PJRT_Extension_Type_Profiler}"
     yield f"kPjrtShardingsExtension == {oracle.PJRT_Extension_Type_Shardings}"
     yield f"kPjrtTiledLayout == {oracle.PJRT_Buffer_MemoryLayout_Type_Tiled}"

@@ -74,8 +74,8 @@ def test_a_forked_child_is_refused_and_the_parent_goes_on():
                 try:
                     use()
                 except jax.errors.JaxRuntimeError as error:
-                    print("spawn" in str(error))
-            sys.exit(0)
+                    print("spawn" in str(error), flush=True)
+            os._exit(0)
         print(os.wait()[1], add(x))
         """
     )
