@@ -1,0 +1,33 @@
+"""Looks inside what the compiler makes of a function."""
+
+from unittest import mock
+
+import jax
+import numpy as np
+
+import stablehlo_lowering
+from stablehlo_lowering import program
+from stablehlo_lowering.validation import validate
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def program_of(function, *arguments, **options):
+    found = []
+
+    def record(*request):
+        found.append(stablehlo_lowering.pipeline.compile_module(*request))
+        return found[-1]
+
+    placed = jax.device_put(arguments, jax.devices("npu")[0])
+    lowered = jax.jit(lambda *xs: function(*xs), keep_unused=True, **options).lower(*placed)
+    with mock.patch.object(stablehlo_lowering, "compile_module", record):
+        lowered.compile()
+    validate(found[0])
+    return found[0]
+
+
+def steps_of(found, kind):
+    return [step for step in program.walk(found.steps) if isinstance(step, kind)]

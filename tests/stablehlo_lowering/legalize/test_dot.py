@@ -1,0 +1,52 @@
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import parameterized
+from jax import lax
+
+from tests.compiled_programs import normal
+from tests.cpu_oracle import assert_like_cpu, run_on
+
+LENGTHS = {"a": 3, "b": 5, "c": 7, "d": 2, "e": 9, "o": 1, "z": 0}
+
+
+class DotTest(parameterized.TestCase):
+    @parameterized.parameters(
+        *["ab,bc->ac", "ba,cb->ca", "abc,cbe->ea", "abc,cba->b"],
+        *["dabc,cedb->aed", "ab,b->a", "a,a->", "a,b->ba", "ao,ob->ab", "az,zb->ab", "za,ab->zb"],
+    )
+    def test_arrangements_of_axes(self, spec):
+        shapes = [[LENGTHS[axis] for axis in x] for x in spec.partition("->")[0].split(",")]
+        assert_like_cpu(lambda x, y: jnp.einsum(spec, x, y), *(normal(*x) for x in shapes))
+
+    @parameterized.parameters(
+        ("bfloat16", "bfloat16", "bfloat16"),
+        ("bfloat16", "bfloat16", "float32"),
+        ("float16", "float16", "float16"),
+        ("float32", "bfloat16", "float32"),
+        ("float32", "int32", "float32"),
+        ("float8_e4m3fn", "float8_e4m3fn", "float32"),
+        ("int8", "int8", "int32"),
+        ("uint32", "uint32", "uint32"),
+        ("bool", "bool", "bool"),
+    )
+    def test_types(self, left, right, result):
+        rng = np.random.default_rng(0)
+        x, y = rng.integers(-3, 4, (6, 11)), rng.integers(-3, 4, (11, 10))
+        assert_like_cpu(
+            lambda x, y: lax.dot(x, y, preferred_element_type=result),
+            x.astype(jnp.dtype(left)),
+            y.astype(jnp.dtype(right)),
+            tolerance=0,
+        )
+
+    def test_only_an_algorithm_that_allows_it_loses_precision(self):
+        def product(precision):
+            return lambda x: lax.dot(x, x, precision=precision)
+
+        x = normal(16, 16)
+        exact = x.astype(np.float64) @ x
+        errors = [
+            np.abs(run_on("npu", product(precision), x)[0] - exact).max()
+            for precision in ("default", "high", lax.DotAlgorithmPreset.TF32_TF32_F32)
+        ]
+        assert max(errors[:2]) < 1e-5 < errors[2] < 1e-1

@@ -1,0 +1,42 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from tests.compiled_programs import normal
+from tests.cpu_oracle import assert_like_cpu
+
+WILD = np.int32([[-(2**31), 3, 2**31 - 1], [0, -2, 7]])
+
+
+def windows(x, starts):
+    numbers = lax.GatherDimensionNumbers((0, 3), (1,), (2, 0, 1))
+    return lax.gather(x, starts[None], numbers, (2, 1, 3), mode="clip")
+
+
+GATHERS = {
+    "rows": lambda x, i: x[i],
+    "middle axis": lambda x, i: x[:, i],
+    "last axis": lambda x, i: x[..., i],
+    "two components": lambda x, i: x[i[0], :, i[1]],
+    "filled": lambda x, i: x.at[i].get(mode="fill", fill_value=-1),
+    "batched": lambda x, i: jax.vmap(lambda row, j: row[j], (1, 0))(x[:, :2], i),
+    "partial windows": windows,
+    "of a transpose": lambda x, i: x.transpose(2, 0, 1).reshape(-1, 6)[i],
+    "of a gather": lambda x, i: x[i[0]][i[1]],
+    "unsigned": lambda x, i: jnp.take(x, i.astype("uint32"), 0, mode="clip"),
+    "narrow": lambda x, i: jnp.take(x, i.astype("uint8"), 2, mode="clip"),
+    "slice": lambda x, i: lax.dynamic_slice(x, i[0], (2, 2, 30)),
+    "update": lambda x, i: lax.dynamic_update_slice(x, -x[:2, :2, :30], i[0]),
+}
+
+
+@pytest.mark.parametrize("name", GATHERS)
+def test_indices_out_of_range(name):
+    assert_like_cpu(GATHERS[name], normal(5, 6, 40), WILD, tolerance=0)
+
+
+def test_argmax_finds_the_first_extreme_and_any_nan():
+    x = np.float32([[1, 5, 5, 0], [-np.inf] * 4, [2, np.nan, 9, np.nan], [0, -1, -1, np.inf]])
+    assert_like_cpu(lambda x: (x.argmax(1), x.argmin(1), x.argmax(0), x.max(1)), x)

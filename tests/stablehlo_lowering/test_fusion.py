@@ -1,0 +1,141 @@
+"""What fuses, and that it is still right."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from stablehlo_lowering.program import Convolution, Launch, Matmul
+from tests.compiled_programs import normal, program_of, steps_of
+from tests.cpu_oracle import assert_like_cpu, run_on
+
+
+def batch_norm(x):
+    return (x - x.mean((0, 2), keepdims=True)) / x.std((0, 2), keepdims=True)
+
+
+ONE_KERNEL = {
+    "softmax": (jax.nn.softmax, (70, 1003)),
+    "softmax over more than the buffer holds": (jax.nn.log_softmax, (2, 50257)),
+    "softmax over columns": (lambda x: jax.nn.softmax(x, 0), (29, 130)),
+    "layer norm": (jax.nn.standardize, (3, 5, 77)),
+    "batch norm": (batch_norm, (6, 24, 1000)),
+    "several results": (lambda x: (jnp.tanh(x), x.sum(1), x * x.max(1, keepdims=True)), (9, 33)),
+    "argmax": (lambda x: x.argmax(1), (9, 33)),
+    "views": (lambda x: (x[1:, ::-1] * x[:-1]).reshape(4, 2, 33).transpose(2, 0, 1), (9, 33)),
+    "concatenated pieces": (lambda x: jnp.concatenate([x + 1, x * x, -x], 1), (9, 33)),
+    "rows picked by index": (lambda x: jnp.exp(x[jnp.arange(5) * 2]), (9, 33)),
+}
+
+
+@pytest.mark.parametrize("name", ONE_KERNEL)
+def test_one_kernel(name):
+    function, shape = ONE_KERNEL[name]
+    assert program_of(function, normal(*shape)).cost.launches == 1
+    assert_like_cpu(function, normal(*shape))
+
+
+def test_kernels_are_shared_across_shapes_and_constants():
+    first = program_of(lambda x: jax.nn.softmax(0.3 * x), normal(70, 1003))
+    second = program_of(lambda x: jax.nn.softmax(1.7 * x), normal(41, 900))
+    assert first.kernels == second.kernels
+
+
+def test_copies_and_fills_need_no_kernel():
+    def moves(x):
+        return x[2:], x.reshape(-1), jnp.zeros(1000), jnp.concatenate([x, x]), jnp.full(3, 2.5)
+
+    assert not program_of(moves, normal(4, 16)).kernels
+    assert_like_cpu(moves, normal(4, 16), tolerance=0)
+
+
+def test_an_optimiser_updates_many_parameters_in_one_launch():
+    optimiser = optax.sgd(0.1, momentum=0.9)
+
+    def update(parameters, state, gradients):
+        changes, state = optimiser.update(gradients, state)
+        return optax.apply_updates(parameters, changes), state
+
+    parameters, gradients = ([normal(2500 + 7 * i, seed=s + i) for i in range(11)] for s in (0, 20))
+    arguments = parameters, optimiser.init(parameters), gradients
+    assert program_of(update, *arguments, donate_argnums=(0, 1)).cost.launches == 1
+    assert_like_cpu(update, *arguments)
+
+
+def test_a_dense_layer_and_its_gradients_need_no_transpose_or_bias_kernel():
+    def layer(x, w, b, g):
+        y, pullback = jax.vjp(lambda x, w: x @ w + b, x, w)
+        return y, pullback(g)
+
+    arguments = normal(10, 20), normal(20, 30), normal(30), normal(10, 30)
+    found = program_of(layer, *arguments)
+    assert (len(steps_of(found, Matmul)), steps_of(found, Launch)) == (3, [])
+    assert_like_cpu(layer, *arguments)
+
+
+def test_a_product_wanted_both_ways_round_is_computed_once():
+    def both(x, w):
+        product = (x @ w).T
+        return product.T * 2, product.sum(0), product @ x
+
+    assert len(steps_of(program_of(both, normal(10, 20), normal(20, 30)), Matmul)) == 2
+    assert_like_cpu(both, normal(10, 20), normal(20, 30), tolerance=1e-4)
+
+
+def test_activations_stay_channels_first_between_convolutions():
+    def launches_between(layers):
+        model = nn.Sequential([nn.Conv(8, (3, 3)), nn.relu] * layers)
+        x = normal(2, 9, 9, 8)
+        shapes = jax.eval_shape(model.init, jax.random.key(0), x)
+        found = program_of(model.apply, jax.tree.map(lambda s: normal(*s.shape), shapes), x)
+        calls = [i for i, step in enumerate(found.steps) if isinstance(step, Convolution)]
+        return calls[-1] - calls[0] - 1
+
+    assert launches_between(2) == 1
+
+
+@pytest.mark.parametrize("shape", [(4001, 77), (300_007,), (200_000, 3)])
+def test_long_reductions_use_every_core(shape):
+    x = np.round(4 * normal(*shape))
+    assert max(step.blocks for step in steps_of(program_of(lambda x: x.sum(0), x), Launch)) >= 20
+    assert_like_cpu(lambda x: x.sum(0), x, tolerance=0)
+
+
+def test_a_long_chain_is_cut_into_kernels_that_repeat():
+    def chain(x, y):
+        for _ in range(1000):
+            x = (x * y + y) ^ y
+        return x
+
+    x, y = np.random.default_rng(0).integers(0, 2**31, (2, 100), np.int32)
+    found = program_of(chain, x, y)
+    assert 2 * len(found.kernels) < found.cost.launches
+    assert_like_cpu(chain, x, y)
+
+
+def test_in_place_updates_that_read_per_channel_values_use_the_fast_emitter():
+    def step(scale, x):
+        gradient = (x * scale[:, None]).sum((0, 2))
+        return scale - gradient, x * (gradient * scale)[:, None]
+
+    found = program_of(step, normal(128), normal(16, 128, 16), donate_argnums=0)
+    assert all(kernel.name.startswith("tiled") for kernel in found.kernels)
+
+
+def test_random_bits_are_the_cpus():
+    def draw(seed):
+        first, second = jax.random.split(jax.random.key(seed))
+        return jax.random.bits(first, (37, 129)), jax.random.uniform(second, (5,))
+
+    for ours, theirs in zip(run_on("npu", draw, 7), run_on("cpu", draw, 7), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+def test_half_precision_is_rounded_before_it_is_compared():
+    """The gradient of max finds the maximum again, in a product that it may recompute."""
+    x = normal(40, 300).astype(jnp.bfloat16)
+    (gradient,) = run_on("npu", jax.grad(lambda x: (x * x * 1.1).max(1).sum()), x)
+    assert np.isfinite(gradient.astype(np.float32)).all()
+    assert (gradient != 0).any(1).all()
