@@ -15,6 +15,7 @@ Function = Callable[..., np.ndarray]
 
 UNARY: dict[str, tuple[Callable[..., jax.Array], Function]] = {
     "exp": (lax.exp, np.exp),
+    "exp2": (lax.exp2, np.exp2),
     "expm1": (lax.expm1, np.expm1),
     "log": (lax.log, np.log),
     "log1p": (lax.log1p, np.log1p),

@@ -9,6 +9,7 @@ from jax import lax
 ULPS = 8
 UNARY = {
     "exp": (lax.exp, np.exp),
+    "exp2": (lax.exp2, np.exp2),
     "log": (lax.log, np.log),
     "expm1": (lax.expm1, np.expm1),
     "log1p": (lax.log1p, np.log1p),
@@ -73,14 +74,15 @@ def test_powers_of_two_are_exact():
     assert_identical(run("npu", lambda n: 2.0**n, n), np.exp2(n))
 
 
-@pytest.mark.skipif(not hasattr(lax, "fma"), reason="this JAX has no fma, exp2 or log2 operation")
+@pytest.mark.skipif(not hasattr(lax, "fma"), reason="this JAX has no fma or log2 operation")
 def test_operations_of_newer_jax():
     a, b, c = np.random.default_rng(0).normal(size=(3, 20000)).astype(np.float32)
     c = np.where(c > 0, -a * b, c * 2.0 ** -(np.arange(c.size) % 60)).astype(np.float32)
     assert_identical_to_cpu(lambda *xs: {"fma": lax.fma(*xs)}, a, b, c)
+    n = np.arange(-149, 128, dtype=np.float32)
+    assert_identical(run("npu", lax.log2, np.exp2(n)), n)
     x = floats("float32", 500, 100)
-    for function, reference in (lax.exp2, np.exp2), (lax.log2, np.log2):
-        assert_accurate(run("npu", function, x), reference, x)
+    assert_accurate(run("npu", lax.log2, x), np.log2, x)
 
 
 def test_remainder_is_exact():
