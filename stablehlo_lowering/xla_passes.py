@@ -26,6 +26,10 @@ from stablehlo_lowering.errors import UnsupportedError
 # Naming a pipeline enables all of its passes. The hook's own pass cannot be named, because newer
 # jaxlibs append a counter to the name.
 _HOOK_PIPELINE = "HLO passes after scheduling"
+# XLA would turn other composites, such as chlo.cosh, into operations of its own that we lack.
+_DECOMPOSE = (
+    "builtin.module(func.func(stablehlo-legalize-composite-to-call{except=chlo.erf,chlo.top_k}))"
+)
 # The trip through HLO brings back old operations such as stablehlo.dot.
 _CLEANUP = "builtin.module(func.func(stablehlo-legalize-deprecated-ops{fail-on-unused=false}))"
 _MARKS, _GUARD = "mhlo.frontend_attributes", "jax_npu_division_guard"
@@ -43,6 +47,7 @@ def run_passes(
     """Returns a serialised `HloModuleProto`. Changes `options` and the module."""
     with _install_lock:
         _install_hook()
+    passmanager.PassManager.parse(_DECOMPOSE).run(module.operation)
     module.operation.walk(_guard_division)
     return _compile(module, passes, options)
 

@@ -27,7 +27,7 @@ def _sort(op: Op) -> Sequence[Value]:
     return _take(op.operands, sorted_positions([_rows(x, axis) for x in keys], less), axis)
 
 
-@rule("chlo.top_k")
+@rule("chlo.top_k", "mhlo.topk")
 @custom_call("mhlo.topk")
 def _top_k(op: Op) -> Sequence[Value]:
     (x,) = op.operands

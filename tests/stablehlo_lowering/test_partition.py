@@ -59,6 +59,15 @@ def test_constant_division_by_zero_does_not_kill_the_partitioner():
     assert function(np.zeros(4, np.int32)).tolist() == [-1 + 7] * 4
 
 
+def test_operations_that_arrive_as_composites():
+    def function(x):
+        large = (x * 1e6).astype(jnp.int32)
+        return lax.cosh(x) + lax.erf(x), lax.mulhi(large, large), *lax.top_k(x, 2)
+
+    x = normal(4, 8)
+    jax.tree.map(assert_close, jax.jit(function, in_shardings=sharded("data"))(x), function(x))
+
+
 def test_pmap():
     x = normal(4, 6)
     centred = jax.pmap(lambda x: x - lax.pmean(x, "i"), "i", devices=jax.devices("npu")[:4])
