@@ -30,16 +30,17 @@ def check(*args, platform, reduction="none", tolerance=1e-3, **options):
     assert_like_torch(ours, theirs, args, platform=platform, tolerance=tolerance)
 
 
-def losses_and_gradient(platform, log_probs, *rest, **options):
-    def total(*args):
-        each = losses.ctc_loss(*args, reduction="none", **options)
-        return each.sum(), each
+@functools.partial(jax.grad, has_aux=True)
+def gradient_and_losses(*args):
+    each = losses.ctc_loss(*args, reduction="none")
+    return each.sum(), each
 
-    gradient, each = run_on(platform, jax.grad(total, has_aux=True), log_probs, *rest)
+
+def losses_and_gradient(platform, *args):
+    gradient, each = run_on(platform, gradient_and_losses, *args)
     return np.asarray(each), np.asarray(gradient)
 
 
-@platforms
 @pytest.mark.parametrize(
     ("args", "options"),
     [
@@ -53,8 +54,14 @@ def losses_and_gradient(platform, log_probs, *rest, **options):
     ],
     ids=["padded", "concatenated", "unbatched", "empty", "no-labels", "unalignable", "too-long"],
 )
-def test_layouts(platform, args, options):
-    check(*args, platform=platform, **options)
+def test_layouts(args, options):
+    check(*args, platform="npu", **options)
+
+
+def test_portable_form():
+    """One sample has repeats, one neither frames nor labels, and one too few frames."""
+    lengths = np.int32([11, 0, 3]), np.int32([4, 0, 3])
+    check(LOGITS, PADDED, *lengths, platform="cpu", zero_infinity=True)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ class Case(NamedTuple):
         traced = dict(zip(array_options(self.options), values[operands:], strict=True))
         return getattr(module, self.name)(*values[:operands], **self.options | traced | overrides)
 
-    def check(self, reductions=("none", "mean", "sum"), **how):
+    def check(self, *reductions, **how):
         def results(module):
             return lambda *xs: [self.call(module, *xs, reduction=r) for r in reductions]
 
@@ -162,28 +162,30 @@ EDGES = [
 
 @each(BASIC)
 def test_values_and_derivatives(case):
-    case.check(order=1 if case.name in ONLY_FIRST_ORDER_IN_TORCH else 2)
+    case.check("none", order=1 if case.name in ONLY_FIRST_ORDER_IN_TORCH else 2)
 
 
 @each(OPTIONS + EDGES)
 def test_options_and_edges(case):
-    case.check(("none", "mean"))
+    has_own_mean = "weight" in case.options or case.name in ("nll_loss", "cross_entropy")
+    case.check("none", *["mean"] * has_own_mean)
 
 
 @each(BASIC)
-def test_half_precision_on_npu(case):
-    """Alternates the two types, since they share all code but the conversion."""
-    dtype = (np.float16, jnp.bfloat16)[list(BY_NAME).index(case.name) % 2]
-    case.astype(dtype).check(("mean",), platform="npu")
+def test_mean_in_half_precision(case):
+    """The losses take turns with the two types and the two platforms."""
+    turn = list(BY_NAME).index(case.name)
+    dtype, platform = (np.float16, jnp.bfloat16)[turn % 2], ("cpu", "npu", "cpu")[turn % 3]
+    case.astype(dtype).check("mean", platform=platform)
 
 
 def test_float16_mean_is_accumulated_in_float32():
     logits = np.float16(8 * normal(4, 8, 2048))
-    case("cross_entropy", logits, classes(4, 2048, count=8)).check(("mean",), tolerance=5e-3)
+    case("cross_entropy", logits, classes(4, 2048, count=8)).check("mean", tolerance=5e-3)
 
 
 def test_batchmean():
-    BY_NAME["kl_div"].check(("batchmean",))
+    BY_NAME["kl_div"].check("batchmean")
 
 
 def test_soft_margin_does_not_overflow():

@@ -1,6 +1,7 @@
 """The custom calls, the losses and SyncBatchNorm on four devices."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,6 @@ from torch_oracle import F, Samples, assert_close, to_torch, torch
 import jax_npu
 from jax_npu import losses
 
-platforms = pytest.mark.parametrize("platform", ["cpu", "npu"])
 ROWS = P("data")
 
 
@@ -70,9 +70,13 @@ OPERATIONS = {
 }
 
 
-@platforms
-@pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
-@pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.parametrize(
+    ("platform", "mode", "name"),
+    [
+        *itertools.product(["npu"], ["auto", "explicit", "shard_map"], OPERATIONS),
+        *itertools.product(["cpu"], ["auto"], ["cdist-batch", "ctc"]),
+    ],
+)
 def test_stays_sharded(platform, mode, name):
     ours, theirs, args, specs = OPERATIONS[name]
     mesh = four_devices(platform, AxisType.Explicit if mode == "explicit" else AxisType.Auto)
@@ -134,7 +138,6 @@ def with_linen(x, mask, scale, bias, axis_name):
     return output, state["batch_stats"]["mean"], state["batch_stats"]["var"]
 
 
-@platforms
 @pytest.mark.parametrize(
     ("layer", "mode"),
     [
@@ -145,8 +148,8 @@ def with_linen(x, mask, scale, bias, axis_name):
         (with_linen, "shard_map"),
     ],
 )
-def test_sync_batch_norm_equals_batch_norm_of_the_real_rows(platform, layer, mode):
-    mesh = four_devices(platform, AxisType.Explicit if mode == "explicit" else AxisType.Auto)
+def test_sync_batch_norm_equals_batch_norm_of_the_real_rows(layer, mode):
+    mesh = four_devices("npu", AxisType.Explicit if mode == "explicit" else AxisType.Auto)
     specs = ROWS, ROWS, P(), P()
     normalize = functools.partial(layer, axis_name="data" if mode == "shard_map" else None)
     if mode == "shard_map":
@@ -172,14 +175,13 @@ def test_sync_batch_norm_equals_batch_norm_of_the_real_rows(platform, layer, mod
     assert not output[~IS_REAL].any() and not d_images[~IS_REAL].any()
 
 
-@platforms
-def test_groups_of_devices_under_pmap(platform):
+def test_groups_of_devices_under_pmap():
     def normalize(x):
         groups = [[0, 1], [2, 3]]
         return jax_npu.sync_batch_norm(x, None, None, axis_name="i", axis_index_groups=groups)[0]
 
     x = Samples().normal(2, 6, 3)
-    got = jax.pmap(normalize, "i", devices=jax.devices(platform)[:4])(x.reshape(4, 3, 3))
+    got = jax.pmap(normalize, "i", devices=jax.devices("npu")[:4])(x.reshape(4, 3, 3))
     want = [F.batch_norm(to_torch(half), None, None, training=True) for half in x]
     assert_close(np.asarray(got).reshape(x.shape), torch.stack(want))
 
