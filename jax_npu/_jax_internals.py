@@ -137,12 +137,13 @@ def _enable_newer_arithmetic() -> None:
             lambda *xs, accuracy=None: function(*jax.numpy.broadcast_arrays(*xs)), False
         )
 
-    for name, plain in {
+    formulas: dict[str, Callable[..., Any]] = {
         "exp2": lambda x: lax.exp(x * math.log(2)),
         "log2": lambda x: lax.log(x) / math.log(2),
         "fma": unfused,
         "fmuladd": unfused,
-    }.items():
+    }
+    for name, plain in formulas.items():
         if (primitive := getattr(lax, f"{name}_p", None)) is not None:  # JAX 0.10 has only exp2.
             mlir.register_lowering(primitive, lowered(name, plain), platform=PLATFORM)
 
