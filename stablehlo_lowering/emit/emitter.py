@@ -269,6 +269,7 @@ class Emitter(abc.ABC):
         loaded = {self._place_of(x.value) for x in self.body.loads}
         in_place = [x for x in stores if self._place_of(x.target) in loaded]
         for store in in_place:
+            self.prepare(store.index)
             self._evaluate(store.expression)
         for store in [x for x in stores if x not in in_place] + in_place:
             self.prepare(store.index)

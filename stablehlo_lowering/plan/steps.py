@@ -56,7 +56,8 @@ class Planner:
         op = task.op
         if op.name in RENAMING:
             return ()
-        if task.body is not None:
+        # A kernel loads before it stores, which a row of copies would not.
+        if task.body is not None and not {*map(place, task.reads)} & {*map(place, task.writes)}:
             moves = [self._without_kernel(x, task.body, place) for x in task.body.stores]
             if len(plain := [x for x in moves if x is not None]) == len(moves):
                 return plain
@@ -121,7 +122,7 @@ class Planner:
             if count * itemsize <= _LARGEST_SPLAT:
                 source = self.constants.add(ops.splat_value(x.value).tobytes() * count)
                 return _copy(source, target, source.size, 0, start)
-        elif x.kind == "load" and x.index.terms == dense and place(x.value) is not target:
+        elif x.kind == "load" and x.index.terms == dense:
             if (offset := x.index.offset * itemsize) % COPY_ALIGNMENT == 0:
                 return _copy(place(x.value), target, count * itemsize, offset, start)
         return None

@@ -142,7 +142,7 @@ def _hoist(
 
 def _worth_hoisting(op: Op) -> bool:
     """Not if the result would be a larger array than those it is made from."""
-    if op.effect or op.regions or op.name == "barrier":
+    if op.effect or op.regions or op.name in ("barrier", "step"):
         return False
     views = [(x, base(x).made_by("view")) for x in op.operands]
     held = sum(x.size if view is None else min(x.size, view.operands[0].size) for x, view in views)

@@ -6,11 +6,12 @@ import pytest
 from tests.compiled_programs import normal, program_of
 from tests.cpu_oracle import run_on
 
-TYPES = "bool int4 int8 uint16 int32 float8_e5m2 float16 bfloat16 float32 complex64".split()
+INTEGERS = ["bool", "int4", "int8", "uint16", "int32"]
+INEXACT = ["float8_e5m2", "float16", "bfloat16", "float32", "complex64"]
 
 
 @pytest.mark.parametrize("length", [1, 7, 300])  # MLIR prints these in three different ways.
-@pytest.mark.parametrize("name", TYPES)
+@pytest.mark.parametrize("name", INTEGERS + INEXACT)
 def test_constants_arrive_exactly(name, length):
     dtype = jnp.dtype(name)
     values = np.round(normal(length) * 4) * (normal(length, seed=1) > -0.5)

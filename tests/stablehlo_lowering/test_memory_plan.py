@@ -29,6 +29,16 @@ def test_results_may_take_the_memory_of_donated_arguments(name):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
 
 
+def test_a_copy_does_not_overwrite_what_another_has_yet_to_read():
+    def shuffle(x, pool):
+        return pool[16:32], jnp.concatenate([pool[16:32], x])
+
+    arguments = normal(16, 64), normal(48, 64, seed=1)
+    results = jax.jit(shuffle, donate_argnums=0)(*jax.device_put(arguments, jax.devices("npu")[0]))
+    for ours, theirs in zip(results, run_on("cpu", shuffle, *arguments), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
 def test_updating_a_donated_cache_moves_only_the_new_row():
     def append(cache, row, at):
         return lax.dynamic_update_index_in_dim(cache, row * 2, at, 0)
