@@ -35,7 +35,7 @@ def start_script(source, *arguments, **variables):
 def finish(process, status=0):
     """The process's output, once it has ended with that status."""
     try:
-        output, errors = process.communicate(timeout=300)
+        output, errors = process.communicate(timeout=150)
     finally:
         process.kill()
     assert process.returncode == status, output + errors

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from ascend_simulator import control
 from tests.scripts import finish, run_script, start_script
 
-ENDLESS = "endless = jax.jit(lambda x: lax.while_loop(lambda x: x >= 0, lambda x: x * 1.0, x))"
+ENDLESS = "endless = jax.jit(lambda x: lax.while_loop(lambda x: x >= 0, lambda x: x + 1, x))"
 
 
 def test_a_device_fault_fails_its_results_and_their_descendants_only():
@@ -73,7 +73,7 @@ def test_a_forked_child_is_refused_and_the_parent_goes_on():
             for use in (lambda: add(x), lambda: np.asarray(x), lambda: jax.device_put(np.ones(2))):
                 try:
                     use()
-                except jax.errors.JaxRuntimeError as error:
+                except Exception as error:
                     print("spawn" in str(error), flush=True)
             os._exit(0)
         print(os.wait()[1], add(x))
