@@ -17,7 +17,7 @@ from pjrt_plugin import _plugin
 def initialize() -> None:
     """Makes the platform "npu" known. JAX calls this by itself before it starts its back ends."""
     _register()
-    platforms = (jax.config.jax_platforms or "").split(",")
+    platforms = (jax.config.values["jax_platforms"] or "").split(",")
     if "npu" in platforms and "cpu" not in platforms:
         # JAX hands a callback its arguments on the CPU device.
         jax.config.update("jax_platforms", ",".join([*platforms, "cpu"]))

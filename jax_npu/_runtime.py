@@ -11,7 +11,9 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import ascend_simulator
 import jax_npu
+from ascend_simulator import control
 from jax_npu import _cann
 from jax_npu._settings import Settings
 from pjrt_plugin import _plugin
@@ -32,20 +34,15 @@ class Runtime:
     @property
     def version(self) -> str:
         """JAX's persistent cache tells compiled programs apart by this and the chip's name."""
-        if self.cann:
-            return f"jax-npu {jax_npu.__version__} on CANN {self.cann.version or self.cann.root}"
-        from ascend_simulator import ASSEMBLER_VERSION
-
-        return f"jax-npu {jax_npu.__version__} on simulator {ASSEMBLER_VERSION}"
+        host = f"CANN {self.cann.version or self.cann.root}" if self.cann else "its simulator"
+        return f"jax-npu {jax_npu.__version__} on {host}"
 
     def last_step(self) -> LastStep:
         from stablehlo_lowering import toolchain
 
         if self.cann:
             return toolchain.Hivmc(self.cann.root)
-        from ascend_simulator import ASSEMBLER_VERSION, assemble
-
-        return toolchain.Assembler(assemble, ASSEMBLER_VERSION)
+        return toolchain.Assembler(ascend_simulator.assemble, ascend_simulator.ASSEMBLER_VERSION)
 
 
 def choose() -> tuple[bool, str]:
@@ -67,9 +64,6 @@ def start() -> Runtime:
 
 
 def _start_simulator(settings: Settings) -> Runtime:
-    import ascend_simulator
-    from ascend_simulator import control
-
     try:
         control.configure(soc=settings.soc, device_count=settings.device_count)
     except ValueError as error:

@@ -143,7 +143,7 @@ class Collective:
 
 @dataclass(frozen=True, slots=True)
 class HostCallback:
-    """Calls entry `index` of the package's table of Python callbacks, on dense arrays."""
+    """Calls entry `index` of the module's list of Python callbacks, on dense arrays."""
 
     label: str
     index: int

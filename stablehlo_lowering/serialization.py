@@ -36,7 +36,8 @@ def serialize(program: Program) -> bytes:
             return len(value)
         if not dataclasses.is_dataclass(value):
             return value.item()  # A NumPy scalar.
-        return [type(value).__name__, *(getattr(value, name) for name in _fields(type(value)))]
+        fields = dataclasses.fields(value)
+        return [type(value).__name__, *(getattr(value, field.name) for field in fields)]
 
     text = json.dumps(program, default=encode, separators=(",", ":"))
     body = text.encode() + b"\n" + blobs

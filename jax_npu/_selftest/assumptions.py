@@ -18,8 +18,10 @@ from jax_npu._selftest.checks import (
     several_devices,
 )
 
-SPECIAL = np.float32([np.nan, np.inf, -np.inf, 0, -0.0, 1, -1, 3e38])
-HALFWAY = np.float32([0.5, 1.5, 2.5, -2.5, 1 + 2**-11, 1 + 3 * 2**-11, 1 + 2**-8, 1 + 3 * 2**-8])
+SPECIAL = np.array([np.nan, np.inf, -np.inf, 0, -0.0, 1, -1, 3e38], np.float32)
+HALFWAY = np.array(
+    [0.5, 1.5, 2.5, -2.5, 1 + 2**-11, 1 + 3 * 2**-11, 1 + 2**-8, 1 + 3 * 2**-8], np.float32
+)
 
 
 @check("assumption: transfers need no alignment")
@@ -59,7 +61,7 @@ def _saturation(x: Array) -> Any:
 
 @check("assumption: subnormal numbers are kept")
 def _subnormals() -> None:
-    tiny = np.float32([1e-45, 3e-41, 1e-38])  # NumPy is the oracle, since XLA:CPU flushes these.
+    tiny = np.array([1e-45, 3e-41, 1e-38], np.float32)  # XLA:CPU would flush these.
     assert_close(run_on("npu", lambda x: x + x, tiny), tiny + tiny, 0)
 
 

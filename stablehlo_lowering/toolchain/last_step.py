@@ -15,7 +15,7 @@ Recompile = Callable[[Invocation], bytes]
 
 class LastStep(Protocol):
     @property
-    def version(self) -> str:
+    def version(self) -> int | str:
         """Changes whenever the binaries would."""
 
     def finish(self, final_ir: str, recompile: Recompile) -> bytes:
@@ -27,7 +27,7 @@ class Assembler:
     """Hands the final IR, in generic form, to a function."""
 
     assemble: Callable[[str], bytes]
-    version: str
+    version: int | str
 
     def finish(self, final_ir: str, recompile: Recompile) -> bytes:
         return self.assemble(final_ir)
