@@ -74,7 +74,7 @@ class _Rows:
 
         def run(task: Tile) -> None:
             owner, left = (task // strip_count).to("i32"), task % strip_count * lanes
-            extent = [(width - left).minimum(lanes)]
+            extent = [(width - left).minimum(lanes)] if self.width % lanes else None
 
             def load(sources: Sequence[Buffer], offset: Tile) -> list[Tile]:
                 tiles = (source.load(offset, (lanes,), extent=extent) for source in sources)

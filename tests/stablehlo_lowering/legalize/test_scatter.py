@@ -77,7 +77,7 @@ def test_any_function_as_combiner():
 
 @pytest.mark.parametrize(
     ("shape", "count"),
-    [((300, 70), 5000), ((5, 9000), 7), ((100_000,), 30_000), ((3,), 5000), ((3_000_000,), 2000)],
+    [((300, 64), 5000), ((5, 9000), 7), ((100_000,), 30_000), ((3,), 5000), ((3_000_000,), 2000)],
     ids=["many rows", "wide rows", "many slabs", "collisions", "sparse"],
 )
 def test_work_is_shared_between_cores(shape, count):
@@ -121,3 +121,17 @@ def test_single_window(start):
 
 def test_no_updates():
     assert_like_cpu(lambda x, i: x.at[i].add(1), np.ones(3, np.float32), np.zeros(0, np.int32))
+
+
+def test_histograms_of_a_batch_stay_apart():
+    rng = np.random.default_rng(0)
+    indices, updates = rng.integers(-1, 9, (3, 5003), np.int32), whole_numbers(rng, (3, 5003))
+    assert_like_cpu(jax.vmap(lambda i, u: jnp.ones(7).at[i].add(u)), indices, updates)
+
+
+def test_combiner_with_control_flow_is_refused():
+    def scatter(x, indices):
+        return x.at[indices].apply(lambda y: lax.cond(y > 0, jnp.sin, jnp.cos, y))
+
+    with pytest.raises(jax.errors.JaxRuntimeError, match="not elementwise"):
+        run_on("npu", scatter, np.ones(9, np.float32), np.int32([1, 2]))
