@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Iterable
 from typing import cast
 
+import numpy as np
 from jaxlib import xla_client
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func
 
 from stablehlo_lowering import xla_passes
+from stablehlo_lowering.errors import UnsupportedError
 from stablehlo_lowering.graph import Graph, Rules, Value, locate, replay, trace
 from stablehlo_lowering.importer import python_value
 from stablehlo_lowering.partition.order import in_order
@@ -28,7 +32,7 @@ def partition(
     """
     proto = xla_passes.run_passes(module, _PASSES, options)
     local = xla_passes.to_stablehlo(proto)
-    local.operation.walk(lambda op: _name_participants(op, options.num_partitions))
+    local.operation.walk(lambda op: _name_participants(op, local, options.num_partitions))
 
     hlo = xla_client.hlo.HloModule.from_serialized_hlo_module_proto(proto)
     output = hlo.spmd_output_sharding
@@ -63,7 +67,7 @@ def _serialized(shardings: Iterable[xla_client.OpSharding]) -> tuple[bytes, ...]
     return tuple(sharding.SerializeToString() for sharding in shardings)
 
 
-def _name_participants(op: ir.Operation, partitions: int) -> ir.WalkResult:
+def _name_participants(op: ir.Operation, module: ir.Module, partitions: int) -> ir.WalkResult:
     """Resolves StableHLO's four ways to read `replica_groups`, given that there is one replica."""
     attributes = op.attributes
     if "source_target_pairs" in attributes:
@@ -74,8 +78,23 @@ def _name_participants(op: ir.Operation, partitions: int) -> ir.WalkResult:
             groups = [[number] for number in range(partitions)]
         elif not lists_partitions or not any(python_value(attributes["replica_groups"])):
             groups = [list(range(partitions))]
+        elif not isinstance(attributes["replica_groups"], ir.DenseElementsAttr):
+            groups = _along_mesh_axes(str(attributes["replica_groups"]), module)
         else:
             return ir.WalkResult.ADVANCE
         shape = f"{len(groups)}x{len(groups[0])}"
         attributes["replica_groups"] = ir.Attribute.parse(f"dense<{groups}> : tensor<{shape}xi64>")
     return ir.WalkResult.ADVANCE
+
+
+def _along_mesh_axes(groups: str, module: ir.Module) -> list[list[int]]:
+    """Spells out groups given as mesh axes, as JAX writes them within `custom_partitioning`."""
+    symbol = re.search(r"mesh = @([\w.]+)", groups)
+    mesh = str(ir.SymbolTable(module.operation)[symbol[1]]) if symbol else ""
+    if not mesh or "device_ids" in mesh or "sub_axis" in groups:
+        raise UnsupportedError(f"jax-npu does not support the replica groups {groups}")
+    sizes = {name: int(size) for name, size in re.findall(r'"([^"]*)"=(\d+)', mesh)}
+    axes = [list(sizes).index(name) for name in re.findall(r'name = "([^"]*)"', groups)]
+    ids = np.arange(math.prod(sizes.values())).reshape(list(sizes.values()))
+    ids = np.moveaxis(ids, axes, range(-len(axes), 0))
+    return ids.reshape(-1, math.prod(ids.shape[-len(axes) :])).tolist()

@@ -47,3 +47,13 @@ def test_float64_is_refused_at_the_callers_line():
     with jax.enable_x64(), pytest.raises(Exception, match=r"(?s)float64 arith.*test_custom_call_"):
         points = jax.device_put(np.float64(X), jax.devices("npu")[0])
         jax_npu.cdist(points, points)
+
+
+@pytest.mark.parametrize("rows", ["a", "b", ("b", "a")])
+def test_partial_sums_are_added_across_the_right_devices(rows):
+    """JAX 0.12 names these devices by mesh axes, in the middle of partitioning."""
+    mesh = jax.sharding.Mesh(np.array(jax.devices("npu"))[::-1].reshape(2, 4), ("a", "b"))
+    x = np.arange(24, dtype=np.float32).reshape(8, 3)
+    sharded = jax.device_put(x, jax.NamedSharding(mesh, jax.P(rows)))
+    total, squares, _ = jax_npu.batch_norm_stats(sharded)
+    np.testing.assert_array_equal([total, squares], [x.sum(0), (x * x).sum(0)])
