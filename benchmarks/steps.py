@@ -108,9 +108,7 @@ def main() -> None:
     print(f"| Geometric mean | | | {statistics.geometric_mean(ratios.values()):.2f} | | | |")
 
     npu, cpu = (1e6 * x / CALLS for x in median_times([queued_adds("npu"), queued_adds("cpu")]))
-    print(
-        f"\nQueued dispatch of a tiny add: {npu:.1f} us against {cpu:.1f} us, {npu / cpu:.2f} times."
-    )
+    print(f"\nQueued tiny add: {npu:.1f} us against {cpu:.1f} us, {npu / cpu:.2f} times.")
     if chart:
         draw(ratios, chart)
 

@@ -49,7 +49,7 @@ class Emitter(abc.ABC):
         self._start: dict[Axis, kernel.Index] = {}
         self._sizes: dict[Hashable, Tile] = {}
         self._blocks: dict[Expression, Block] = {}
-        self._starts: dict[Dynamic, Block] = {}
+        self.starts: dict[Dynamic, Block] = {}
         self._constants = self._declare_constants()
 
     @abc.abstractmethod
@@ -129,7 +129,7 @@ class Emitter(abc.ABC):
                 whole = self.address(atom.of, lane)
                 position = whole % radix if atom.modulus else whole // radix
             else:
-                lanes, axes = self._starts[atom]
+                lanes, axes = self.starts[atom]
                 position = (lanes.tile[tuple(lane[x] for x in axes)] if axes else lanes.tile).to(
                     "index"
                 )
@@ -141,7 +141,7 @@ class Emitter(abc.ABC):
     def prepare(self, index: Index) -> None:
         """Computes the index's data-dependent parts, in vector code."""
         for atom in index.atoms():
-            if isinstance(atom, Dynamic) and atom not in self._starts:
+            if isinstance(atom, Dynamic) and atom not in self.starts:
                 lanes, axes = self._evaluate(atom.expression)
                 if atom.limit >> 31 and lanes.dtype.itemsize < 8:
                     lanes = elementwise.apply("convert", [lanes], dtypes.I64, {})
@@ -149,9 +149,7 @@ class Emitter(abc.ABC):
                 limit = self.size(atom, atom.limit).to(start.element)
                 if dtypes.is_unsigned(lanes.dtype):
                     start = (start < 0).select(limit, start)
-                self._starts[atom] = Block(
-                    Lanes(start.maximum(0).minimum(limit), lanes.dtype), axes
-                )
+                self.starts[atom] = Block(Lanes(start.maximum(0).minimum(limit), lanes.dtype), axes)
 
     def by_lane(
         self, index: Index, axes: Axes, element: kernel.Element, use: Callable[[Tile], Tile]
@@ -199,14 +197,14 @@ class Emitter(abc.ABC):
     def _buffer(self, value: Value) -> Buffer:
         return self.k.buffer(self._place_of(value), elementwise.storage(value.dtype))
 
-    def _spread_over(self, block: Block, axes: Axes) -> Lanes:
+    def spread_over(self, block: Block, axes: Axes) -> Lanes:
         own = [axes.index(axis) for axis in block.axes]
         return block.lanes.map(lambda tile: tile.broadcast(self.shape(axes), own))
 
     def _together(self, blocks: Sequence[Block]) -> tuple[list[Lanes], Axes]:
         """The blocks on their common axes. Scalars stay scalars."""
         axes = self.axes_in(frozenset(axis for block in blocks for axis in block.axes))
-        return [self._spread_over(x, axes) if x.axes else x.lanes for x in blocks], axes
+        return [self.spread_over(x, axes) if x.axes else x.lanes for x in blocks], axes
 
     def _evaluate(self, x: Expression) -> Block:
         if (block := self._blocks.get(x) or self._constants.get(x)) is not None:
@@ -274,7 +272,7 @@ class Emitter(abc.ABC):
         for store in [x for x in stores if x not in in_place] + in_place:
             self.prepare(store.index)
             axes = self.axes_in(store.index.axes)
-            block = Block(self._spread_over(self._evaluate(store.expression), axes), axes)
+            block = Block(self.spread_over(self._evaluate(store.expression), axes), axes)
             if not axes or self.tangled_axes(store.index):
                 self.store_by_lane(self._buffer(store.target), store.index, block)
             else:
@@ -311,9 +309,9 @@ class Emitter(abc.ABC):
 
         if looped:
             initial = [self._initial(*x) for x in zip(by_op.values(), spans, strict=True)]
-            outside = dict(self._blocks), dict(self._starts)
+            outside = dict(self._blocks), dict(self.starts)
             totals = walk(looped, initial)
-            self._blocks, self._starts = outside
+            self._blocks, self.starts = outside
         else:
             totals = step([None] * len(by_op))
         for x in reductions:
@@ -331,7 +329,7 @@ class Emitter(abc.ABC):
             starts = [self._evaluate(init) for init in x.operands[-len(x.op.results) :]]
         else:
             starts = [Block(self._identity(x), ())]
-        return [elementwise.exact(self._spread_over(start, axes)) for start in starts]
+        return [elementwise.exact(self.spread_over(start, axes)) for start in starts]
 
     def _identity(self, x: Expression) -> Lanes:
         return elementwise.literal(
@@ -340,7 +338,7 @@ class Emitter(abc.ABC):
 
     def _accumulate(self, x: Expression, axes: Axes, totals: Sequence[Lanes] | None) -> list[Lanes]:
         operands = x.operands[: -len(x.op.results)] if x.kind == "fold" else x.operands
-        elements = [self._spread_over(self._evaluate(operand), axes) for operand in operands]
+        elements = [self.spread_over(self._evaluate(operand), axes) for operand in operands]
         if x.kind == "fold":
             arguments = [*(totals or self._initial(x, axes)), *elements]
             results = elementwise.evaluate(self.k, x.op.regions[0], arguments)

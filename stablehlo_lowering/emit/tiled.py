@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 
 from stablehlo_lowering import elementwise, kernel
-from stablehlo_lowering.addressing.index import Axis, Index
+from stablehlo_lowering.addressing.index import Axis, Dynamic, Index, axes_of
 from stablehlo_lowering.elementwise import Lanes
 from stablehlo_lowering.emit.emitter import Axes, Block, Emitter
 from stablehlo_lowering.emit.tiling import choose_tile
 from stablehlo_lowering.fusion.expression import Expression
-from stablehlo_lowering.kernel import Buffer, Tile, aligned
+from stablehlo_lowering.kernel import Buffer, KernelBuilder, Tile, aligned
 
 _WIDEST_SKIP = (
     4  # Up to this stride, loading everything and shuffling beats moving single elements.
@@ -37,14 +37,16 @@ class TiledEmitter(Emitter):
         order = self._dma_order(index, axes)
         *rows, column = order
         step = 0 if column in self.tangled_axes(index) else index.terms[column]
-        if step == 0 or step < -_WIDEST_SKIP or (step != 1 and buffer.element == "i64"):
-            return elementwise.widen(self.by_lane(index, axes, buffer.element, buffer.read), dtype)
+        can_shuffle = buffer.element != "i64"
         if step == 1:
-            tile = self._fetch(
-                buffer, index, rows, [(self.tile[column], self.extent[column], 1)], column.size
-            )
-        else:
+            inner = [(self.tile[column], self.extent[column], 1)]
+            tile = self._fetch(buffer, index, rows, inner, column.size)
+        elif step and step >= -_WIDEST_SKIP and can_shuffle:
             tile = self._fetch_strided(buffer, index, rows, column)
+        elif can_shuffle and (pick := self._pick_from_short_rows(index, column)):
+            tile = self._fetch_picked(buffer, index, order, pick)
+        else:
+            return elementwise.widen(self.by_lane(index, axes, buffer.element, buffer.read), dtype)
         permutation = [order.index(axis) for axis in axes]
         return elementwise.widen(tile, dtype).map(lambda x: x.transpose(permutation))
 
@@ -93,15 +95,30 @@ class TiledEmitter(Emitter):
             inner = [(aligned(length * abs(step), buffer.element), reach + 1, 1)]
             wide = self._fetch(buffer, index, rows, inner, span, -reach if step < 0 else 0)
             lanes = lanes * step if step > 0 else (lanes * step + reach.to("i32")).maximum(0)
-        count = math.prod(self.shape(rows))
-        if not rows and len(wide.shape) == 1:
-            return wide.shuffle(lanes)
-        flat = wide.reshape((math.prod(wide.shape),))
-        if not rows:
-            return flat.shuffle(lanes)
-        corners = self.k.iota(count) * (flat.shape[0] // count)
-        lanes = lanes.broadcast((count, length), [1]) + corners.broadcast((count, length), [0])
-        return flat.shuffle(lanes.reshape((count * length,))).reshape((*self.shape(rows), length))
+        shape = self.shape([*rows, column])
+        return _shuffle_rows(self.k, wide, lanes.broadcast(shape, [len(rows)]))
+
+    def _pick_from_short_rows(self, index: Index, column: Axis) -> Dynamic | None:
+        """The data-dependent part of an index that picks elements from rows which fit the tile."""
+        along = [atom for atom in index.terms if column in axes_of(atom)]
+        if len(along) == 1 and isinstance(pick := along[0], Dynamic) and index.terms[pick] == 1:
+            return pick if pick.limit < _WIDEST_SKIP * self.tile[column] else None
+        return None
+
+    def _fetch_picked(self, buffer: Buffer, index: Index, axes: Axes, pick: Dynamic) -> Tile:
+        """Loads whole rows, and shuffles the picked elements together."""
+        rest = Index({x: c for x, c in index.terms.items() if x != pick}, index.offset)
+        rows, length = [x for x in axes[:-1] if x in rest.axes], pick.limit + 1
+        pitch = aligned(1 << pick.limit.bit_length(), buffer.element)
+        wide = self._fetch(
+            buffer, rest, rows, [(pitch, self.size(("row", pick), length), 1)], length
+        )
+        lanes = self.spread_over(self.starts[pick], axes).tile.to("i32")
+        if rows:
+            wide = wide.broadcast(
+                (*lanes.shape[:-1], pitch), [*map(axes.index, rows), len(axes) - 1]
+            )
+        return _shuffle_rows(self.k, wide, lanes)
 
     def store(self, buffer: Buffer, index: Index, block: Block) -> None:
         order = self._dma_order(index, block.axes)
@@ -113,3 +130,13 @@ class TiledEmitter(Emitter):
             tile = tile.broadcast((*tile.shape, aligned(1, tile.element)), range(len(order)))
             strides, extent = [*strides, 1], [*extent, 1]
         buffer.store(tile, self.address(index), strides, extent)
+
+
+def _shuffle_rows(k: KernelBuilder, wide: Tile, lanes: Tile) -> Tile:
+    """Each row of `lanes` picks from its own row of `wide`, or from the only one."""
+    count, length = math.prod(lanes.shape[:-1]), lanes.shape[-1]
+    flat, picks = wide.reshape((math.prod(wide.shape),)), lanes.reshape((count * length,))
+    if count > 1 and len(wide.shape) > 1:
+        corners = k.iota(count) * (flat.shape[0] // count)
+        picks += corners.broadcast((count, length), [0]).reshape(picks.shape)
+    return flat.shuffle(picks).reshape(lanes.shape)

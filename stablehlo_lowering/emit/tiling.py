@@ -134,7 +134,7 @@ def _bytes_per_lane(body: Body, column: Axis, crossing: list[Axis]) -> int:
     moved = 0  # Double buffering, transposes and strided transfers take more.
     for index in [x.index for x in body.loads] + [x.index for x in body.stores]:
         if any(column in axes_of(atom) for atom in index.terms):
-            step = abs(index.terms.get(column, 1))
+            step = abs(index.terms.get(column, 2))  # Without a stride, it may be shuffled.
             moved += 1 if step == 1 else 3 if crossing else min(2 * step, 16) + 2
     widest = max([4, *(x.value.dtype.itemsize for x in tiles)])
     return widest * (peak + moved + 1)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from stablehlo_lowering import dtypes, ops
 from stablehlo_lowering.graph import Graph, Op, Value
 from stablehlo_lowering.legalize.regions import scalar_region
 from stablehlo_lowering.legalize.rules import rule
+
+_RUNS = 512
 
 
 @rule("stablehlo.reduce")
@@ -24,7 +27,26 @@ def _reduce(op: Op) -> Sequence[Value]:
         return [_from(inits[0], kind, ops.reduce(xs[0], kind, axes))]
     if (kind := _extreme_with_position(body)) and _starts_from_nothing(xs, inits, kind):
         return _find_extreme(xs[0], xs[1], kind, axes)
-    return ops.fold(xs, inits, axes, scalar_region(op))
+    return _fold(xs, inits, axes, scalar_region(op))
+
+
+def _fold(
+    xs: Sequence[Value], inits: Sequence[Value], axes: Sequence[int], body: Graph
+) -> Sequence[Value]:
+    """A fold has one result in each lane, so one with few results first folds runs of elements."""
+    kept = [axis for axis in range(xs[0].rank) if axis not in axes]
+    shape = [xs[0].shape[axis] for axis in kept]
+    length = xs[0].size // math.prod(shape)
+    if math.prod(shape) >= _RUNS or length < 4 * _RUNS:
+        return ops.fold(xs, inits, axes, body)
+
+    def in_runs(x: Value, init: Value) -> Value:
+        x = ops.reshape(ops.transpose(x, [*kept, *sorted(axes)]), [*shape, length])
+        x = ops.pad(x, init, [0] * x.rank, [*[0] * len(kept), -length % _RUNS])
+        return ops.reshape(x, [*shape, _RUNS, x.shape[-1] // _RUNS])
+
+    runs = [in_runs(x, init) for x, init in zip(xs, inits, strict=True)]
+    return ops.fold(ops.fold(runs, inits, [len(kept) + 1], body), inits, [len(kept)], body)
 
 
 def _from(init: Value, kind: str, total: Value) -> Value:

@@ -5,7 +5,7 @@ import pytest
 from jax import lax
 
 from tests.compiled_programs import normal
-from tests.cpu_oracle import assert_like_cpu
+from tests.cpu_oracle import assert_like_cpu, run_on
 
 WILD = np.int32([[-(2**31), 3, 2**31 - 1], [0, -2, 7]])
 
@@ -35,6 +35,25 @@ GATHERS = {
 @pytest.mark.parametrize("name", GATHERS)
 def test_indices_out_of_range(name):
     assert_like_cpu(GATHERS[name], normal(5, 6, 40), WILD, tolerance=0)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8", "bool"])
+def test_elements_picked_from_short_rows(dtype):
+    def pick(x, i):
+        return x[0, 0][i], x[..., i[0, 0]], jnp.take_along_axis(x, i, -1, mode="clip")
+
+    indices = np.random.default_rng(0).integers(-5, 80, (3, 9, 50), np.int32)
+    assert_like_cpu(
+        pick, (9 * normal(3, 9, 70)).clip(0).astype(jnp.dtype(dtype)), indices, tolerance=0
+    )
+
+
+def test_a_long_fold_keeps_its_order():
+    def first_positive(x):
+        return lax.reduce(x, 0, lambda a, b: jnp.where(a > 0, a, jnp.maximum(b, 0)), [0])
+
+    x = np.arange(-7000, 3007, dtype=np.int32)
+    assert run_on("npu", first_positive, x) == [1]
 
 
 def test_argmax_finds_the_first_extreme_and_any_nan():
