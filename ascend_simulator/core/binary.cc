@@ -18,23 +18,9 @@ constexpr std::uint32_t kVariable = std::uint32_t{1} << 31;
 constexpr std::string_view kSpaceNames[] = {"ub", "gm", "register"};
 constexpr std::string_view kTypeNames[] = {"i1",  "i8",  "u8",   "i16", "i32",
                                            "i64", "f16", "bf16", "f32"};
-// clang-format off
-constexpr std::string_view kOpcodeNames[] = {
-    "move", "select", "add", "subtract", "multiply", "multiply_add", "multiply_high",
-    "multiply_high_unsigned",
-    "divide", "remainder", "floor_divide", "divide_unsigned", "remainder_unsigned",
-    "and", "or", "xor", "shift_left", "shift_right", "shift_right_unsigned",
-    "min", "max", "min_unsigned", "max_unsigned",
-    "equal", "not_equal", "less", "less_equal", "less_unsigned", "less_equal_unsigned",
-    "float_add", "float_subtract", "float_multiply", "float_divide", "float_min", "float_max",
-    "float_sqrt", "float_compare", "from_signed", "from_unsigned", "to_signed", "to_unsigned",
-    "from_f16", "to_f16", "from_bf16", "to_bf16",
-    "load_ub", "store_ub", "load_gm", "store_gm",
-    "jump_unless", "loop", "call", "return",
-    "set_flag", "wait_flag", "barrier",
-};
-// clang-format on
-static_assert(std::size(kOpcodeNames) == static_cast<int>(Opcode::kBarrier) + 1);
+#define NAME(opcode, name) name,
+constexpr std::string_view kOpcodeNames[] = {ASCEND_SIMULATOR_OPCODES(NAME)};
+#undef NAME
 
 [[noreturn]] void Refuse(const std::string& problem) {
   throw InvalidBinary("not a valid simulator kernel: " + problem);
@@ -215,6 +201,7 @@ class Parser {
                             AnyRegister(),
                             AnyRegister(),
                             Word()};
+    Require(instruction.opcode != Opcode::kChain, "an instruction has no name");
     if (instruction.opcode == Opcode::kLoadDevice || instruction.opcode == Opcode::kStoreDevice) {
       instruction.target = Slot(instruction.a);
     }

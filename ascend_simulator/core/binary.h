@@ -23,6 +23,7 @@
 #include <vector>
 
 #include "ascend_simulator/core/map.h"
+#include "ascend_simulator/core/opcode.h"
 #include "ascend_simulator/core/routine.h"
 #include "ascend_simulator/core/view.h"
 
@@ -31,29 +32,6 @@ namespace ascend_simulator {
 // Registers hold 64 bits. A narrower value, integer or float, is kept sign-extended.
 using Register = std::uint16_t;
 inline constexpr std::size_t kMaxRegisters = 65535;
-
-// clang-format off
-enum class Opcode : std::uint8_t {
-  // Integers. The result is cut to the instruction's bits; unsigned inputs come zero-extended.
-  kMove, kSelect, kAdd, kSubtract, kMultiply, kMultiplyAdd, kMultiplyHigh, kMultiplyHighUnsigned,
-  kDivide, kRemainder, kFloorDivide, kDivideUnsigned, kRemainderUnsigned,
-  kAnd, kOr, kXor, kShiftLeft, kShiftRight, kShiftRightUnsigned,
-  kMin, kMax, kMinUnsigned, kMaxUnsigned,
-  kEqual, kNotEqual, kLess, kLessEqual, kLessUnsigned, kLessEqualUnsigned,
-  // float32. A comparison's third input has a bit for each of: less, equal, greater, unordered.
-  kFloatAdd, kFloatSubtract, kFloatMultiply, kFloatDivide, kFloatMin, kFloatMax, kFloatSqrt,
-  kFloatCompare, kFromSigned, kFromUnsigned, kToSigned, kToUnsigned,
-  kFromF16, kToF16, kFromBF16, kToBF16,
-  // Element b after address a; a store takes c. In device memory, `target` is a's memory slot.
-  kLoadBuffer, kStoreBuffer, kLoadDevice, kStoreDevice,
-  // A loop adds b to its result, and jumps while that is less than a.
-  kJumpUnless, kLoop, kCall, kReturn,
-  // Flag c from pipe a to pipe b; a barrier joins all the pipes.
-  kSetFlag, kWaitFlag, kBarrier,
-  // Never in a binary: see FastCode.
-  kChain,
-};
-// clang-format on
 
 struct Instruction {
   bool jumps() const { return opcode == Opcode::kJumpUnless || opcode == Opcode::kLoop; }

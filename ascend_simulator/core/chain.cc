@@ -14,8 +14,6 @@ namespace {
 
 constexpr std::int64_t kStripElements = 512;
 constexpr std::int64_t kCutElements = 32;  // A row is cut only between unrolled passes of a loop.
-// The pace at which memory keeps up with the simplest loops.
-constexpr std::int64_t kElementsPerPrefetch = 64;
 
 // The bytes that one operand covers in the first strip, and how they move.
 struct Access {
@@ -105,7 +103,7 @@ Schedule::Schedule(const std::vector<const Call*>& calls, const Bind& bind,
     for (; end != bound.end() && end->elements() == elements; ++end) {
       pieces = std::gcd(pieces, end->Pieces());
     }
-    std::int32_t strips = std::max<std::int64_t>(elements / kStripElements, 1);
+    std::int64_t strips = std::max<std::int64_t>(elements / kStripElements, 1);
     while (pieces % strips != 0) --strips;
 
     std::set<Access> pending;
@@ -128,15 +126,14 @@ Schedule::Schedule(const std::vector<const Call*>& calls, const Bind& bind,
 void Schedule::Run(std::byte* memory, Prefetcher& prefetcher) const {
   for (const Stage& stage : stages_) {
     const Rows& rows = stage.steps.front().rows;
-    const std::int64_t lines = rows.count * rows.length / kElementsPerPrefetch;
-    for (std::int32_t strip = 0; strip < stage.strips; ++strip) {
+    const std::int64_t lines =
+        prefetcher.LinesPerStep(rows.count * rows.length, stage.strips * stage.steps.size());
+    for (std::int64_t strip = 0; strip < stage.strips; ++strip) {
       for (const Step& step : stage.steps) {
-        PerOperand<std::byte*> data;
-        for (int i = 0; i < kMaxMapOperands; ++i) {
-          data[i] = memory + (step.start[i] + strip * step.advance[i]);
-        }
+        const auto at = [&](int i) { return memory + (step.start[i] + strip * step.advance[i]); };
+        std::byte* const data[] = {at(0), at(1), at(2), at(3)};
         prefetcher.Fetch(lines);
-        step.loop(step.rows, data.data());
+        step.loop(step.rows, data);
       }
     }
   }

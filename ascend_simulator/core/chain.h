@@ -27,8 +27,8 @@ class Schedule {
   struct Step {
     Loop loop;
     Rows rows;
-    PerOperand<std::int32_t> start;
-    PerOperand<std::int32_t> advance;  // From one strip to the next.
+    PerOperand<std::int64_t> start;
+    PerOperand<std::int64_t> advance;  // From one strip to the next.
   };
 
   using Bind = std::function<View(const Operand&)>;
@@ -43,7 +43,7 @@ class Schedule {
 
  private:
   struct Stage {
-    std::int32_t strips;
+    std::int64_t strips;
     std::vector<Step> steps;
   };
 

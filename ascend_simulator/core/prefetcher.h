@@ -30,8 +30,18 @@ class Prefetcher {
     }
     if (end_ - next_ == kWindows) ++next_;
     const std::int64_t lines = CeilDivide(layout.sizes[kLast] * layout.bits / 8, kLineBytes);
+    recent_lines_ = std::min(recent_lines_ + layout.sizes[1] * lines, kRecentElements / 16);
     windows_[end_++ % kWindows] = {address + step,  0,     0,
                                    layout.sizes[1], lines, transferred.Pitch(1)};
+  }
+
+  // Spreads the lines evenly over the arithmetic, going by how much of each there has lately been.
+  std::int64_t LinesPerStep(std::int64_t elements, std::int64_t steps) {
+    if ((recent_elements_ += elements * steps) > kRecentElements) {
+      recent_elements_ /= 2;
+      recent_lines_ /= 2;
+    }
+    return next_ == end_ ? 0 : CeilDivide(elements * recent_lines_, recent_elements_);
   }
 
   void Fetch(std::int64_t lines) {
@@ -52,6 +62,7 @@ class Prefetcher {
  private:
   static constexpr std::int64_t kLineBytes = 64;
   static constexpr unsigned kWindows = 8;
+  static constexpr std::int64_t kRecentElements = 1 << 18;
 
   struct Site {
     std::uintptr_t address, step;
@@ -65,6 +76,7 @@ class Prefetcher {
   std::array<Site, 256> sites_{};
   std::array<Window, kWindows> windows_{};
   unsigned next_ = 0, end_ = 0;
+  std::int64_t recent_lines_ = 0, recent_elements_ = 0;
 };
 
 }  // namespace ascend_simulator

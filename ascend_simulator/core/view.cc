@@ -6,11 +6,6 @@
 namespace ascend_simulator {
 namespace {
 
-// Every routine has an operand in the buffer, so none takes more elements than that has bits.
-constexpr std::int64_t kMaxCount = 8 * kBufferBytes;
-// Longer than any card's memory, and short enough that no extent overflows.
-constexpr std::int64_t kMaxStride = std::int64_t{1} << 35;
-
 std::string Join(const Extents& extents) {
   std::string text;
   for (std::int64_t extent : extents) text += (text.empty() ? "[" : ", ") + std::to_string(extent);
@@ -19,26 +14,7 @@ std::string Join(const Extents& extents) {
 
 }  // namespace
 
-Layout::Layout(Type type, const Extents& sizes, const Extents& strides)
-    : type(type),
-      bits(BitsOf(type)),
-      sizes(sizes),
-      strides(strides),
-      count(0),
-      lowest_bit(0),
-      highest_bit(bits - 1) {
-  if (sizes[0] == 0 || sizes[1] == 0 || sizes[2] == 0) return;
-  count = 1;
-  for (int axis = 0; axis < kRank; ++axis) {
-    const std::int64_t size = sizes[axis], stride = strides[axis];
-    if (size == 1) continue;
-    if (size < 0 || size > kMaxCount || (count *= size) > kMaxCount || stride < -kMaxStride ||
-        stride > kMaxStride) {
-      Fault("no memory holds an operand of " + ToString());
-    }
-    (stride < 0 ? lowest_bit : highest_bit) += (size - 1) * stride * bits;
-  }
-}
+void Layout::FaultOnExtent() const { Fault("no memory holds an operand of " + ToString()); }
 
 std::string Layout::ToString() const {
   return "sizes " + Join(sizes) + " and strides " + Join(strides) + " in " + std::to_string(bits) +

@@ -3,11 +3,14 @@
 #ifndef ASCEND_SIMULATOR_CORE_VIEW_H_
 #define ASCEND_SIMULATOR_CORE_VIEW_H_
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <string>
+
+#include "ascend_simulator/core/chip.h"
 
 namespace ascend_simulator {
 
@@ -20,10 +23,8 @@ enum class Space : std::uint8_t { kBuffer, kDevice, kRegister };
 // Bits are packed eight to a byte, lowest first.
 enum class Type : std::uint8_t { kBit, kI8, kU8, kI16, kI32, kI64, kF16, kBF16, kF32 };
 
-constexpr int BitsOf(Type type) {
-  constexpr int kBits[] = {1, 8, 8, 16, 32, 64, 16, 16, 32};
-  return kBits[static_cast<int>(type)];
-}
+inline constexpr int kTypeBits[] = {1, 8, 8, 16, 32, 64, 16, 16, 32};
+constexpr int BitsOf(Type type) { return kTypeBits[static_cast<int>(type)]; }
 
 inline constexpr int kRank = 3;
 inline constexpr int kLast = kRank - 1;
@@ -46,7 +47,36 @@ struct Layout {
   // The lowest and highest bits that the window touches, from its first element's.
   std::int64_t lowest_bit;
   std::int64_t highest_bit;
+
+ private:
+  [[noreturn, gnu::cold]] void FaultOnExtent() const;
 };
+
+inline Layout::Layout(Type type, const Extents& sizes, const Extents& strides)
+    : type(type),
+      bits(BitsOf(type)),
+      sizes(sizes),
+      strides(strides),
+      count(0),
+      lowest_bit(0),
+      highest_bit(bits - 1) {
+  // Every routine has an operand in the buffer, so none takes more elements than that has bits.
+  constexpr std::int64_t kMaxCount = 8 * kBufferBytes;
+  // Longer than any card's memory, and short enough that no extent overflows.
+  constexpr std::int64_t kMaxStride = std::int64_t{1} << 35;
+  if (sizes[0] == 0 || sizes[1] == 0 || sizes[2] == 0) return;
+  count = 1;
+  for (int axis = 0; axis < kRank; ++axis) {
+    const std::int64_t size = sizes[axis], stride = strides[axis];
+    if (size == 1) continue;
+    if (size < 0 || size > kMaxCount || (count *= size) > kMaxCount || stride < -kMaxStride ||
+        stride > kMaxStride)
+      FaultOnExtent();
+    const std::int64_t reach = (size - 1) * stride * bits;
+    lowest_bit += std::min<std::int64_t>(reach, 0);
+    highest_bit += std::max<std::int64_t>(reach, 0);
+  }
+}
 
 struct View {
   // Bytes to the next element along `axis`. Not for bits.
@@ -86,7 +116,8 @@ constexpr std::int64_t CeilDivide(std::int64_t a, std::int64_t b) { return (a + 
 [[noreturn, gnu::cold]] void FaultOnShapes(const Layout& a, const Layout& b);
 
 inline void CheckSameSizes(const View& a, const View& b) {
-  if (a.layout->sizes != b.layout->sizes) FaultOnShapes(*a.layout, *b.layout);
+  const Extents &x = a.layout->sizes, &y = b.layout->sizes;
+  if (x[0] != y[0] || x[1] != y[1] || x[2] != y[2]) FaultOnShapes(*a.layout, *b.layout);
 }
 
 }  // namespace ascend_simulator

@@ -207,14 +207,27 @@ inline void CopyBits(std::byte* to, const std::byte* from, int bits) {
 
 template <typename T>
 [[gnu::noinline]] void StoreFirst(std::byte* p, typename T::Lanes x, int count) {
-  std::byte whole[kVectorBytes<T>];
+  std::byte whole[sizeof x] = {};
   T::Store(whole, x);
   CopyBits(p, whole, count * BitsOf(T::kType));
 }
 
 template <typename T>
+void StoreOne(std::byte* p, typename T::Lanes x) {
+  std::byte whole[kVectorBytes<T>];
+  T::Store(whole, x);
+  std::memcpy(p, whole, kVectorBytes<T> / kLanes);
+}
+
+// For the on-chip buffer, where the rest of a vector can be read and written back.
+template <typename T>
 void StoreSome(std::byte* p, typename T::Lanes x, std::int64_t count) {
-  count >= kLanes ? T::Store(p, x) : StoreFirst<T>(p, x, count);
+  if (__builtin_expect(count >= kLanes, true)) return T::Store(p, x);
+  if constexpr (BitsOf(T::kType) == 32 && kUnroll > 1) {
+    T::Store(p, kLaneIndex < std::int32_t(count) ? x : T::Load(p));
+  } else {
+    StoreFirst<T>(p, x, count);
+  }
 }
 
 }  // namespace

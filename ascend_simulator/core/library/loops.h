@@ -24,13 +24,22 @@ struct Source<T, true> {
 };
 
 template <typename Op, typename Out, typename... Sources>
-[[gnu::always_inline]] inline void MapRow(std::byte* out, std::int64_t length, Sources... sources) {
-  const std::int64_t whole = std::uint64_t(length) / kLanes;
-  std::int64_t i = 0;
+void MapRow(std::byte* out, std::int64_t length, Sources... sources) {
+  for (std::int64_t i = 0; length > 0; ++i, length -= kLanes) {
+    StoreSome<Out>(out + i * kVectorBytes<Out>, Op::Apply(sources[i]...), length);
+  }
+}
+
+// For a length that is a multiple of the batch. A batch is all loaded before any of it is stored,
+// so that its vectors can overlap in the processor.
+template <typename Op, typename Out, typename... Sources>
+void MapRowInBatches(std::byte* out, std::int64_t length, Sources... sources) {
+  for (std::int64_t i = 0; i < length / kLanes; i += kUnroll) {
+    typename Out::Lanes batch[kUnroll];
 #pragma GCC unroll kUnroll
-  for (; i < whole; ++i) Out::Store(out + i * kVectorBytes<Out>, Op::Apply(sources[i]...));
-  if (const int rest = length % kLanes; __builtin_expect(rest != 0, false)) {
-    StoreFirst<Out>(out + i * kVectorBytes<Out>, Op::Apply(sources[i]...), rest);
+    for (int j = 0; j < kUnroll; ++j) batch[j] = Op::Apply(sources[i + j]...);
+#pragma GCC unroll kUnroll
+    for (int j = 0; j < kUnroll; ++j) Out::Store(out + (i + j) * kVectorBytes<Out>, batch[j]);
   }
 }
 
@@ -49,14 +58,28 @@ struct Elementwise {
   }
 
   template <unsigned kRepeats, std::size_t... kIndex>
-  [[gnu::flatten]] static void Run(const Rows& rows, std::byte* const* data) {
-    const auto [count, length, pitch] = rows;
+  static void Run(const Rows& rows, std::byte* const* data) {
+    if constexpr (kUnroll > 1 && ((BitsOf(In::kType) <= 32) && ...) && BitsOf(Out::kType) <= 32) {
+      if (rows.length % (kUnroll * kLanes) == 0)
+        return Sweep<true, kRepeats, kIndex...>(rows, data);
+    }
+    Sweep<false, kRepeats, kIndex...>(rows, data);
+  }
+
+  template <bool kInBatches, unsigned kRepeats, std::size_t... kIndex>
+  [[gnu::flatten, gnu::noinline]] static void Sweep(const Rows& rows, std::byte* const* data) {
+    const std::int64_t length = rows.length;
     std::byte* out = data[0];
     const std::byte* in[] = {data[kIndex + 1]...};
-    for (std::int64_t row = 0; row < count; ++row) {
-      MapRow<Op, Out>(out, length, Source<In, (kRepeats >> kIndex & 1)>(in[kIndex])...);
-      out += pitch[0];
-      ((in[kIndex] += pitch[kIndex + 1]), ...);
+    for (std::int64_t left = rows.count;;) {
+      if constexpr (kInBatches) {
+        MapRowInBatches<Op, Out>(out, length, Source<In, (kRepeats >> kIndex & 1)>(in[kIndex])...);
+      } else {
+        MapRow<Op, Out>(out, length, Source<In, (kRepeats >> kIndex & 1)>(in[kIndex])...);
+      }
+      if (--left == 0) return;
+      out += rows.pitch[0];
+      ((in[kIndex] += rows.pitch[kIndex + 1]), ...);
     }
   }
 };

@@ -16,8 +16,13 @@ inline void CopyBytes(std::byte* to, const std::byte* from, std::int64_t bytes) 
     for (std::int64_t i = 0; i < (bytes & 3); ++i) to[i] = from[i];
     return;
   }
-#pragma GCC unroll kUnroll
-  for (std::int64_t i = 0; i < bytes - kStep; i += kStep) I32::Store(to + i, I32::Load(from + i));
+  std::int64_t i = 0;
+  for (; i + 4 * kStep < bytes; i += 4 * kStep) {
+    Ints batch[4];
+    for (int j = 0; j < 4; ++j) batch[j] = I32::Load(from + i + j * kStep);
+    for (int j = 0; j < 4; ++j) I32::Store(to + i + j * kStep, batch[j]);
+  }
+  for (; i + kStep < bytes; i += kStep) I32::Store(to + i, I32::Load(from + i));
   I32::Store(to + bytes - kStep, I32::Load(from + bytes - kStep));
 }
 
@@ -42,15 +47,11 @@ void CopyWindow(const View& to, const View& from) {
   }
 }
 
-// Operands: the tile, its source, the pad value, and how many elements to pad on the left.
-//
-// DMA fills whole blocks, so each burst is also padded up to the next one. A burst is a row, or a
-// single element if the tile's last axis is strided.
+// DMA fills whole blocks, so each burst is padded up to the next one. A burst is a row, or a single
+// element if the tile's last axis is strided.
 template <typename Scalar>
-void Load(const View* views, std::byte* buffer) {
-  const View &tile = views[0], &source = views[1];
-  const auto pad = Read<Scalar>(views[2].data);
-  const auto left = Read<std::int64_t>(views[3].data);
+[[gnu::noinline]] void Pad(const View& tile, const View& source, Scalar pad, std::int64_t left,
+                           std::byte* buffer) {
   const auto [planes, rows, length] = tile.layout->sizes;
   constexpr std::int64_t kSize = sizeof(Scalar), kBlock = kBlockBytes;
   const std::int64_t step = length == 1 ? kSize : tile.Pitch(kLast);
@@ -73,6 +74,17 @@ void Load(const View* views, std::byte* buffer) {
         for (std::int64_t k = 0; k < right; ++k) Write(end + k * kSize, pad);
       }
     }
+  }
+}
+
+// Operands: the tile, its source, the pad value, and how many elements to pad on the left.
+template <typename Scalar>
+void Load(const View* views, std::byte* buffer) {
+  const View &tile = views[0], &source = views[1];
+  const auto left = Read<std::int64_t>(views[3].data);
+  const std::size_t row_end = tile.data - buffer + tile.layout->sizes[kLast] * sizeof(Scalar);
+  if (left != 0 || row_end % kBlockBytes != 0 || tile.layout->strides[kLast] != 1) {
+    Pad(tile, source, Read<Scalar>(views[2].data), left, buffer);
   }
   CopyWindow<Scalar>(tile, source);
 }

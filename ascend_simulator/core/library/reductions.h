@@ -33,7 +33,8 @@ struct Reduction {
         const std::byte* const first = source.Row(i, j);
         const Lanes x =
             contiguous ? OfRow(first, length) : Fold(first, source.Pitch(kLast), length);
-        StoreSome<T>(result.Row(i, j), x, std::min<std::int64_t>(step, columns - j));
+        step == 1 ? StoreOne<T>(result.Row(i, j), x)
+                  : StoreSome<T>(result.Row(i, j), x, columns - j);
       }
     }
   }
@@ -104,7 +105,7 @@ void FindExtreme(const View* views, std::byte*) {
           place = k;
         }
       }
-      StoreFirst<T>(values.Row(i, j), best, 1);
+      StoreOne<T>(values.Row(i, j), best);
       Write(places.Row(i, j), place);
     }
   }
