@@ -46,25 +46,12 @@ class WithoutGil {
   PyThreadState* const thread_;
 };
 
-// Runs signal handlers. An exception from one cannot pass through the framework, so it is raised
-// again when control is back in Python.
+// Runs signal handlers, and says whether one raised.
 bool IsInterrupted() {
-  struct Raised {
-    PyObject *type, *value, *traceback;
-  };
   bool interrupted = false;
   RunWithGil([&] {
     interrupted = PyErr_CheckSignals() != 0;
-    if (!interrupted) return;
-    auto* raised = new Raised;
-    PyErr_Fetch(&raised->type, &raised->value, &raised->traceback);
-    Py_AddPendingCall(
-        [](void* pointer) {
-          const std::unique_ptr<Raised> raised(static_cast<Raised*>(pointer));
-          PyErr_Restore(raised->type, raised->value, raised->traceback);
-          return -1;
-        },
-        raised);
+    if (interrupted) RaiseLater();
   });
   return interrupted;
 }
@@ -89,6 +76,21 @@ bool RunWithGil(const std::function<void()>& function) {
   const Visit visit;
   function();
   return true;
+}
+
+void RaiseLater() {
+  struct Raised {
+    PyObject *type, *value, *traceback;
+  };
+  auto* raised = new Raised;
+  PyErr_Fetch(&raised->type, &raised->value, &raised->traceback);
+  Py_AddPendingCall(
+      [](void* pointer) {
+        const std::unique_ptr<Raised> raised(static_cast<Raised*>(pointer));
+        PyErr_Restore(raised->type, raised->value, raised->traceback);
+        return -1;
+      },
+      raised);
 }
 
 void AttachRuntime() {

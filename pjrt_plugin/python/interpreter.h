@@ -10,6 +10,10 @@ namespace npu::python {
 // could end the thread, it returns false instead.
 bool RunWithGil(const std::function<void()>& function);
 
+// Takes Python's current exception, which could not pass through the framework, and raises it again
+// when the main thread is back in Python.
+void RaiseLater();
+
 // Makes the runtime's waits release the GIL and heed Ctrl-C, and stops the devices at exit.
 void AttachRuntime();
 

@@ -51,9 +51,13 @@ auto Translating(py::handle explain, Function function) {
   const StandardFloats floats;
   try {
     return function();
-  } catch (const py::error_already_set& raised) {
+  } catch (py::error_already_set& raised) {
     if (raised.trace()) PyException_SetTraceback(raised.value().ptr(), raised.trace().ptr());
     const auto [code, message] = explain(raised.value()).cast<std::pair<int, std::string>>();
+    if (raised.matches(PyExc_KeyboardInterrupt)) {
+      raised.restore();
+      RaiseLater();
+    }
     throw Error(static_cast<Code>(code), message);
   }
 }

@@ -21,9 +21,11 @@ void StepRunner::Prepare(const Cluster& cluster, const std::vector<int>& device_
   device_.context.Activate();
   while (collective_calls_.size() < program_.collectives.size()) {
     const Collective& op = program_.collectives[collective_calls_.size()];
-    const Communicator* group =
-        collective_calls_.emplace_back(op, cluster, device_ids, partition).communicator();
-    spans_processes_ |= group != nullptr && group->spans_processes;
+    const CollectiveCall& call = collective_calls_.emplace_back(op, cluster, device_ids, partition);
+    if (call.communicator() != nullptr) communicators_.push_back(call.communicator());
+    if (&op != &program_.collectives.back()) continue;
+    Communicator& everyone = cluster.FindCommunicator(device_ids, partition);
+    if (everyone.spans_processes) everyone_ = communicators_.emplace_back(&everyone);
   }
   while (functions_.size() < program_.kernels.size()) {
     const Kernel& kernel = program_.kernels[functions_.size()];
@@ -32,15 +34,11 @@ void StepRunner::Prepare(const Cluster& cluster, const std::vector<int>& device_
 }
 
 void StepRunner::Connect(const Cluster& cluster) {
-  for (const CollectiveCall& call : collective_calls_) {
-    if (call.communicator() != nullptr) cluster.Connect(*call.communicator());
-  }
+  for (Communicator* communicator : communicators_) cluster.Connect(*communicator);
 }
 
 void StepRunner::Disconnect() {
-  for (const CollectiveCall& call : collective_calls_) {
-    if (call.communicator() != nullptr) call.communicator()->Disconnect();
-  }
+  for (Communicator* communicator : communicators_) communicator->Disconnect();
 }
 
 void StepRunner::Run(Bases& bases, const std::vector<Copy>& kept_aliases) {
@@ -60,6 +58,16 @@ void StepRunner::Run(Bases& bases, const std::vector<Copy>& kept_aliases) {
   ThrowIfFailed(std::exchange(callback_failure_, std::nullopt));
   ThrowIfFailed(submitted);
   ThrowIfFailed(finished);
+  if (spans_processes()) ConfirmWithEveryone();
+}
+
+// A stream carries on after a fault, and so sends its peers garbage. A device that failed stays out
+// of this last collective and disconnects, which fails the run in the other processes too.
+void StepRunner::ConfirmWithEveryone() {
+  void* scratch = device_.Workspace(sizeof(int32_t));
+  CANN_CALL(HcclAllReduce, scratch, scratch, 1, HCCL_DATA_TYPE_INT32, HCCL_REDUCE_MAX,
+            everyone_->handle, stream());
+  device_.context.Synchronize();
 }
 
 void StepRunner::Run(const Steps& steps) {
@@ -118,7 +126,7 @@ void StepRunner::Run(const HostCallback& callback) {
   if (callback_failure_) {
     // Peers may be in the next collective already, so the run goes on, with zeros, and they all
     // fail together at its end. Peers in other processes would never learn of that.
-    if (program_.collectives.empty() || spans_processes_) ThrowIfFailed(callback_failure_);
+    if (program_.collectives.empty() || spans_processes()) ThrowIfFailed(callback_failure_);
     for (const auto& [address, size] : callback.results) Run(Fill{address, 0, size});
     return;
   }

@@ -23,7 +23,7 @@ class StepRunner {
 
   void Connect(const Cluster& cluster);
   void Disconnect();
-  bool spans_processes() const { return spans_processes_; }
+  bool spans_processes() const { return everyone_ != nullptr; }
 
   // Leaves the stream idle, even if it throws. The `kept_aliases` are first copied from arguments
   // to results, and the program then sees the result in place of the argument.
@@ -41,6 +41,7 @@ class StepRunner {
   void Run(const While& loop);
   void Run(const Branch& branch);
 
+  void ConfirmWithEveryone();
   void ThrowIfAbandoned() const;
   void Read(Address address, void* destination, size_t size) const;
   aclrtStream stream() const { return device_.context.stream(); }
@@ -50,7 +51,8 @@ class StepRunner {
   std::vector<aclrtFuncHandle> functions_;
   std::vector<LibraryCall> library_calls_;
   std::vector<CollectiveCall> collective_calls_;
-  bool spans_processes_ = false;
+  std::vector<Communicator*> communicators_;
+  Communicator* everyone_ = nullptr;  // Only if the program's collectives involve other processes.
 
   // The state of the current run.
   const Bases* bases_ = nullptr;

@@ -87,27 +87,37 @@ for _ in range(5):
 print(json.dumps(losses), flush=True)
 """
 
-DEATH = """
-if jax.process_index() == 1:
+AFTERMATH = """
+from ascend_simulator import control
+is_victim = jax.process_index() == 1
+if is_victim and sys.argv[3] == "death":
     os._exit(0)
+control.inject_fault("device_fault", count=is_victim)
 for _ in range(2):
     try:
         float(step(w, x, y)[1])
     except jax.errors.JaxRuntimeError as error:
         print(str(error).partition(":")[0], flush=True)
-os._exit(0)  # jax.distributed would wait for the dead process.
+if sys.argv[3] == "death":
+    os._exit(0)  # jax.distributed would wait for the dead process.
 """
 
 
-def test_two_processes_train_like_one_and_notice_a_death():
+@pytest.fixture(scope="module")
+def losses_of_one_process():
+    return json.loads(run_script(TRAINING, JAX_NPU_DEVICE_COUNT=4))
+
+
+@pytest.mark.parametrize("mishap", ["death", "fault"])
+def test_two_processes_train_like_one_and_fail_together(mishap, losses_of_one_process):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    job = [start_script(TRAINING + DEATH, address, n, JAX_NPU_DEVICE_COUNT=2) for n in range(2)]
+    source = TRAINING + AFTERMATH
+    job = [start_script(source, address, n, mishap, JAX_NPU_DEVICE_COUNT=2) for n in range(2)]
     try:
-        survivor, victim = (finish(process).splitlines() for process in job)
+        (*_, losses, first_error, second_error), _ = (finish(p).splitlines() for p in job)
     finally:
         job[1].kill()
-    alone = json.loads(run_script(TRAINING, JAX_NPU_DEVICE_COUNT=4))
-    assert alone[-1] < alone[0] / 2
-    assert_allclose([json.loads(survivor[-3]), json.loads(victim[-1])], [alone, alone], rtol=1e-6)
-    assert survivor[-2:] == ["INTERNAL", "UNAVAILABLE"]
+    assert losses_of_one_process[-1] < losses_of_one_process[0] / 2
+    assert_allclose(json.loads(losses), losses_of_one_process, rtol=1e-6)
+    assert (first_error, second_error) == ("INTERNAL", "UNAVAILABLE")

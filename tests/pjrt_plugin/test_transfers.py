@@ -1,14 +1,14 @@
 """Arrays reach a device, move between devices and come back unchanged."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 DTYPES = [
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (2, 4, 8, 16, 32, 64)),
-    *(name for name in dir(jnp) if name.startswith(("float4", "float8"))),
+    *(f"float8_e{form}" for form in ("3m4", "4m3", "4m3fn", "4m3fnuz", "4m3b11fnuz")),
+    *("float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn"),
     *("bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
 ]
 
