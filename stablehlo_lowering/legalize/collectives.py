@@ -7,8 +7,9 @@ ids, as `partition` leaves them; in a program for one device no group has a seco
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from stablehlo_lowering import dtypes, ops
@@ -19,8 +20,6 @@ from stablehlo_lowering.program import Address, Collective
 
 Groups = tuple[tuple[int, ...], ...]
 
-# Arrays that are reduced together share one call, up to this size.
-_BUCKET_BYTES = 32 << 20
 _REDUCTIONS = {"add": "sum", "multiply": "product", "maximum": "max", "minimum": "min"}
 _BOOL_REDUCTIONS = {"or": "max", "add": "max", "maximum": "max"}
 _BOOL_REDUCTIONS |= {"and": "min", "multiply": "min", "minimum": "min"}
@@ -129,7 +128,7 @@ def _collective_permute(op: Op) -> Value:
 
 @rule("stablehlo.all_reduce", "stablehlo.reduce_scatter")
 def _reduction(op: Op) -> list[Value]:
-    """XLA's combiner has gathered independent reductions into one operation. They share calls."""
+    """The operands, which `partition` has bundled, travel side by side in one call."""
     groups, pairs = op["replica_groups"], list(zip(op.operands, op.results, strict=True))
     if _is_alone(groups):
         return [_kept(x, result) for x, result in pairs]
@@ -141,28 +140,13 @@ def _reduction(op: Op) -> list[Value]:
             x = split_axis(x, op["scatter_dimension"], len(groups[0]))
         return ops.reshape(ops.convert(x, result.dtype), (x.size // result.size, result.size))
 
-    rows = {result: as_rows(x, result) for x, result in pairs if result.size}
-    totals = {}
-    for bucket in _buckets(dict.fromkeys(rows.values())):
-        total, start = _reduced(kind, ops.concatenate(bucket, 1), scalar_region(op), groups), 0
-        for x in bucket:
-            totals[x] = ops.slice_axis(total, 0, start, start + x.shape[1])
-            start += x.shape[1]
-    return [_kept(totals[rows[result]] if result.size else x, result) for x, result in pairs]
-
-
-def _buckets(xs: Iterable[Value]) -> Iterator[list[Value]]:
-    """By size, so that the small arrays end up together and a huge one is not copied."""
-    bucket: list[Value] = []
-    used = 0
-    for x in sorted(xs, key=lambda x: x.bytes):
-        if bucket and used + x.bytes > _BUCKET_BYTES:
-            yield bucket
-            bucket, used = [], 0
-        bucket.append(x)
-        used += x.bytes
-    if bucket:
-        yield bucket
+    rows = ops.concatenate([as_rows(x, result) for x, result in pairs if result.size], 1)
+    total = _reduced(kind, rows, scalar_region(op), groups)
+    ends = itertools.accumulate(result.size for result in op.results)
+    return [
+        ops.reshape(ops.slice_axis(total, 0, end - result.size, end), result.shape)
+        for result, end in zip(op.results, ends, strict=True)
+    ]
 
 
 def _reduced(kind: str, x: Value, reducer: Graph, groups: Groups) -> Value:

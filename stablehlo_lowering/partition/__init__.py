@@ -14,12 +14,13 @@ from jaxlib.mlir.dialects import func
 
 from stablehlo_lowering import xla_passes
 from stablehlo_lowering.errors import UnsupportedError
-from stablehlo_lowering.graph import Graph, Rules, Value, locate, replay, trace
+from stablehlo_lowering.graph import Graph, Rules, Value, locate, replay, rewrite, trace
 from stablehlo_lowering.importer import python_value
+from stablehlo_lowering.partition import reduce_scatter
+from stablehlo_lowering.partition.combining import bundles
 from stablehlo_lowering.partition.order import in_order
-from stablehlo_lowering.partition.reduce_scatter import find_own_parts, scatter_sums
 
-_PASSES = ("spmd-partitioner", "spmd-cleanup", "cpu-all-reduce-combiner")
+_PASSES = ("spmd-partitioner", "spmd-cleanup")
 _ACROSS_PARTITIONS = ("stablehlo.all_to_all", "stablehlo.collective_broadcast")
 
 
@@ -45,22 +46,22 @@ def partition(
 
 def tidy_partitioned(graph: Graph) -> Graph:
     """Cuts the memory and the traffic of the graph that was imported from `partition`'s module."""
-    parts = find_own_parts(graph)
-    replaced = set(parts.values())
+    return _combined(rewrite(graph, reduce_scatter.RULES))
 
+
+def _combined(graph: Graph) -> Graph:
     def run(*arguments: Value) -> list[Value]:
         values = dict(zip(graph.parameters, arguments, strict=True))
-        for op in (op for op in in_order(graph) if op not in replaced):
-            locate(op.location)
-            operands = [values[x] for x in op.operands]
-            if parts.keys().isdisjoint(op.results):
-                results = replay(op, operands, regions=[*map(tidy_partitioned, op.regions)])
-                values.update(zip(op.results, results, strict=True))
-            else:
-                values.update(scatter_sums(op, operands, parts))
+        for bundle in bundles(in_order(graph)):
+            operands = [values[x] for op in bundle for x in op.operands]
+            results, first = [x for op in bundle for x in op.results], bundle[0]
+            locate(first.location)
+            regions = [_combined(region) for region in first.regions]
+            made = replay(first, operands, [x.type for x in results], regions)
+            values.update(zip(results, made, strict=True))
         return [values[x] for x in graph.results]
 
-    return trace(run, [x.type for x in graph.parameters], Rules())
+    return in_order(trace(run, [x.type for x in graph.parameters], Rules()))
 
 
 def _serialized(shardings: Iterable[xla_client.OpSharding]) -> tuple[bytes, ...]:

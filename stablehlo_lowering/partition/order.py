@@ -6,6 +6,8 @@ until the backward pass is over, and so keeps the activations and cotangents of 
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from stablehlo_lowering.graph import Graph, Op, Value
 
 _HEAVY = ("stablehlo.dot_general", "stablehlo.convolution", "stablehlo.custom_call")
@@ -14,7 +16,7 @@ _HEAVY = ("stablehlo.dot_general", "stablehlo.convolution", "stablehlo.custom_ca
 Turn = tuple[int, int]
 
 
-def in_order(graph: Graph) -> list[Op]:
+def in_order(graph: Graph) -> Graph:
     """Heavy operations as early as they can run, and the others only once they are needed."""
     turns: dict[Op, Turn] = {}
     ready: dict[Value, Turn] = {}  # The turn of the last heavy operation that a value depends on.
@@ -32,4 +34,4 @@ def in_order(graph: Graph) -> list[Op]:
         turn = turns.setdefault(op, min((needed.get(x, last) for x in op.results), default=last))
         for x in op.operands:
             needed[x] = min(needed.get(x, last), turn)
-    return sorted(graph.ops, key=turns.__getitem__)
+    return replace(graph, ops=tuple(sorted(graph.ops, key=turns.__getitem__)))

@@ -10,6 +10,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding
@@ -105,8 +106,11 @@ def compiled_step(count, weights):
     def loss(ws, x):
         return functools.reduce(lambda x, w: jnp.tanh(x @ w), ws, x).sum()
 
+    def clipped_gradient(ws, x):
+        return optax.projections.projection_l2_ball(jax.grad(loss)(ws, x))
+
     shardings = sharded(*weights, count=count), sharded("data", count=count)
-    step = jax.jit(jax.grad(loss), in_shardings=shardings, out_shardings=shardings[0])
+    step = jax.jit(clipped_gradient, in_shardings=shardings, out_shardings=shardings[0])
     return step.lower([normal(16, 16)] * 8, normal(256 * count, 16)).compile()
 
 
@@ -117,7 +121,7 @@ def test_a_device_needs_no_more_memory_for_having_peers():
 
 def test_gradients_of_sharded_weights_are_scattered_in_one_call():
     text = compiled_step(4, ["data"]).as_text()
-    assert (text.count("reduce-scatter("), text.count("all-reduce(")) == (1, 0)
+    assert (text.count("reduce-scatter("), text.count("all-reduce(")) == (1, 1)  # For the norm.
 
 
 # Each takes two arrays of [8, 16] to another.
