@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from stablehlo_lowering import dtypes, ops
 from stablehlo_lowering.graph import Op, Value, emit_many
-from stablehlo_lowering.legalize.rules import rule
+from stablehlo_lowering.legalize.rules import custom_call, rule
 
 
 @rule("stablehlo.broadcast_in_dim")
@@ -55,3 +55,9 @@ def _iota(op: Op) -> Value:
 def _barrier(op: Op) -> Sequence[Value]:
     """Costs nothing, but keeps what `jax.checkpoint` recomputes from merging with the original."""
     return emit_many("barrier", op.operands, op.types)
+
+
+@custom_call("dce_sink")
+def _keep_alive(op: Op) -> Sequence[Value]:
+    emit_many("barrier", op.operands, [x.type for x in op.operands], effect=True)
+    return ()

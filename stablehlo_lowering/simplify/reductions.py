@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from stablehlo_lowering import dtypes, ops
 from stablehlo_lowering.graph import Op, Rules, Value, full
+from stablehlo_lowering.legalize.regions import vectorized
 
 RULES = Rules()
 
@@ -22,3 +25,13 @@ def _reduction(op: Op) -> Value | None:
         wide = dtypes.F32 if dtypes.is_float(x.dtype) else dtypes.I32
         return ops.convert(ops.reduce(ops.convert(x, wide), kind, axes), x.dtype)
     return None
+
+
+@RULES.rule("fold")
+def _fold(op: Op) -> Sequence[Value] | None:
+    """Fusion knows a reduction by its reduced axes, so a fold of one element must not remain."""
+    shape, count = op.results[0].shape, len(op.results)
+    if op.operands[0].size != op.results[0].size:
+        return None
+    inits = [full(shape, x, x.dtype) for x in op.operands[-count:]]
+    return vectorized(op.regions[0], inits + [ops.reshape(x, shape) for x in op.operands[:-count]])

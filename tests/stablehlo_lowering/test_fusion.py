@@ -51,6 +51,14 @@ def test_copies_and_fills_need_no_kernel():
     assert_like_cpu(moves, normal(4, 16), tolerance=0)
 
 
+def test_work_that_is_sunk_is_kept():
+    def sunk(x):
+        jax.lax.dce_sink(jnp.exp(x), prevent_mlir_dce=True)
+        return x
+
+    assert program_of(sunk, normal(4)).cost.launches == 1
+
+
 def test_an_optimiser_updates_many_parameters_in_one_launch():
     optimiser = optax.sgd(0.1, momentum=0.9)
 

@@ -56,6 +56,13 @@ def test_a_long_fold_keeps_its_order():
     assert run_on("npu", first_positive, x) == [1]
 
 
+def test_a_fold_of_one_element_beside_a_longer_one():
+    def twice(x):
+        return lax.reduce(lax.reduce(x, 0, lax.bitwise_xor, [1])[:, None], 0, lax.bitwise_xor, [1])
+
+    assert_like_cpu(twice, np.arange(1, 31, dtype=np.int32).reshape(3, 10))
+
+
 def test_argmax_finds_the_first_extreme_and_any_nan():
     x = np.float32([[1, 5, 5, 0], [-np.inf] * 4, [2, np.nan, 9, np.nan], [0, -1, -1, np.inf]])
     assert_like_cpu(lambda x: (x.argmax(1), x.argmin(1), x.argmax(0), x.max(1)), x)
