@@ -183,7 +183,7 @@ Floats Polynomial(Floats x, float first, Rest... rest) {
 constexpr float kLn2High = 0x1.62e4p-1f;
 constexpr float kLn2Low = 0x1.7f7d1cp-20f;
 
-// 2^n e^r for |r| <= ln(2) / 2, with a minimax polynomial. Within 1.1 ulp.
+// 2^n e^r for |r| <= ln(2) / 2, with a minimax polynomial. About 1 ulp.
 struct Exp {
   static Floats Apply(Floats x) {
     // Lanes that would underflow take no part, since processors are slow to underflow.
@@ -203,7 +203,7 @@ struct Exp {
   }
 };
 
-// n ln 2 + ln(1 + f) for 1 + f within a factor sqrt(2) of 1, with a minimax polynomial. Within 1
+// n ln 2 + ln(1 + f) for 1 + f within a factor sqrt(2) of 1, with a minimax polynomial. About 1
 // ulp.
 struct Log {
   static Floats Apply(Floats x) {
