@@ -5,12 +5,10 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable
-from typing import cast
 
 import numpy as np
 from jaxlib import xla_client
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import func
 
 from stablehlo_lowering import xla_passes
 from stablehlo_lowering.errors import UnsupportedError
@@ -39,8 +37,8 @@ def partition(
     output = hlo.spmd_output_sharding
     is_tuple = output.type == xla_client.OpSharding.Type.TUPLE
     results = output.tuple_shardings if is_tuple else [output]
-    main = cast(func.FuncOp, ir.SymbolTable(module.operation)["main"])
-    count = len(main.type.results)  # An empty tuple has one sharding too.
+    *_, returned = ir.SymbolTable(module.operation)["main"].regions[0].blocks[0].operations
+    count = len(returned.operands)  # An empty tuple has one sharding too.
     return local, _serialized(hlo.spmd_parameters_shardings or ()), _serialized(results)[:count]
 
 
