@@ -68,7 +68,7 @@ def model(name: str, dtype: jax.typing.DTypeLike, shape: tuple[int, int]) -> Cou
 def main() -> None:
     os.environ.update(JAX_NPU_RUNTIME="simulator", JAX_NPU_SOC="Ascend910B2")
     print(
-        "| Kernel | Type | Shape | Ours, modelled us | Roofline us | Vendor's, measured us | Ratio |"
+        "| Kernel | Type | Shape | Ours, modelled µs | Roofline µs | Vendor, measured µs | Ratio |"
     )
     print("|---|---|--:|--:|--:|--:|--:|")
     ratios = []

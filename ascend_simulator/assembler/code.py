@@ -8,7 +8,6 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-
 _QUEUED = {"call", "set_flag", "wait_flag", "barrier"}  # These neither set a register nor jump.
 
 

@@ -30,7 +30,7 @@ def measure(*, ordered, blocks=1, launches=1):
     kernel.call("vexp_1d_float", tiles[1], tiles[1])
     if ordered:
         kernel.order("V", "MTE3")
-    kernel.store(tiles[2], y, "f32")
+    kernel.store(tiles[2], y, "f32", atomic=1)  # Every block stores to the same place.
     with profile() as report:
         for _ in range(launches):
             launch(kernel.binary(), *np.zeros((2, LENGTH), np.float32), blocks=blocks)
