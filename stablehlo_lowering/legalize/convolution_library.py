@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from stablehlo_lowering import dtypes, ops
+from stablehlo_lowering.addressing.domain import row_major_strides
 from stablehlo_lowering.graph import Type, Value
 from stablehlo_lowering.program import Address, Convolution, Tensor
 
@@ -67,16 +68,12 @@ class _Call:
     ) -> Convolution:
         addresses = [*operands[: self.computed], *results, *operands[self.computed :]]
         x, weight, output = (
-            Tensor(address, self.dtype, shape, _dense_strides(shape))
+            Tensor(address, self.dtype, shape, tuple(row_major_strides(shape)))
             for address, shape in zip(addresses, self.shapes, strict=True)
         )
         geometry = self.stride, self.padding, self.dilation, self.groups
         role = _ROLES[self.computed]
         return Convolution(label, role, x, weight, output, None, *geometry, self.allow_hf32)
-
-
-def _dense_strides(shape: Shape) -> Shape:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def call(
