@@ -62,10 +62,14 @@ def choose_tile(body: Body, target: Target) -> dict[Axis, int]:
         tile = {column: min([*(n for n in _SHORT_VECTORS if n >= column.size), wanted])}
     else:
         tile = {column: min(_bucket(column.size, lanes), wanted)}
-    if reduced and not column.reduced and not crossing:
-        even = _ceil_power(-(-size_of(kept(axes)) // target.vector_cores))
-        tile[column] = min(tile[column], max(even, _SHORTEST_BURST))
-    return _with_rows(tile, axes, wanted, lanes, [index for index, _ in accesses])
+    # Cores share out only the kept axes, so a tile must not take too many of their elements.
+    results = wanted
+    if reduced:
+        even = -(-size_of(kept(axes)) // target.vector_cores)
+        results = _ceil_power(max(even, _SMALLEST_SHARE // size_of(reduced), 1))
+        if not column.reduced and not crossing:
+            tile[column] = min(tile[column], max(results, _SHORTEST_BURST))
+    return _with_rows(tile, axes, wanted, results, lanes, [index for index, _ in accesses])
 
 
 def _contiguous_axes(accesses: list[tuple[Index, int]], axes: tuple[Axis, ...]) -> list[Axis]:
@@ -98,15 +102,25 @@ def _square(axes: list[Axis], wanted: int, lanes: int) -> dict[Axis, int]:
 
 
 def _with_rows(
-    tile: dict[Axis, int], axes: tuple[Axis, ...], wanted: int, lanes: int, indices: list[Index]
+    tile: dict[Axis, int],
+    axes: tuple[Axis, ...],
+    wanted: int,
+    results: int,
+    lanes: int,
+    indices: list[Index],
 ) -> dict[Axis, int]:
-    """Adds outer axes while there is room. Only the outermost may be left unaligned."""
+    """Adds outer axes, up to `wanted` lanes and `results` along the kept axes.
+
+    Only the outermost may be left unaligned.
+    """
     while len(tile) < 3 and (others := [axis for axis in axes if axis not in tile]):
         first = next(iter(tile))
         grown = tile | {first: -(-tile[first] // lanes) * lanes}
         room = _floor_power(wanted // math.prod(grown.values()))
-        axis = max(others, key=lambda x: (min(x.size, room) * (1 + x.reduced), -x.stride))
-        length = min(_ceil_power(axis.size), room)
+        kept_room = _floor_power(results // math.prod(grown[x] for x in kept(tuple(grown))))
+        fits = {x: min(x.size, room, room if x.reduced else kept_room) for x in others}
+        axis = max(others, key=lambda x: (fits[x] * (1 + x.reduced), -x.stride))
+        length = _ceil_power(fits[axis])
         if length < 2 * len(tile) * (grown[first] // tile[first]):
             break
         is_contiguous = any(x.terms.get(axis) == 1 and first in x.axes for x in indices)

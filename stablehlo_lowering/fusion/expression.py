@@ -55,11 +55,14 @@ class Store:
 
 @dataclass
 class Body:
-    """`expressions` has operands before their users. `tangled` views needed a division."""
+    """`expressions` has operands before their users. `views` has each inlined view, outer
+    ones first, with the index at which it reads; `tangled` has those that needed a division.
+    """
 
     domain: Domain
     stores: list[Store] = field(default_factory=list)
     expressions: list[Expression] = field(default_factory=list)
+    views: list[tuple[Value, Index]] = field(default_factory=list)
     tangled: list[Value] = field(default_factory=list)
 
     @property
@@ -112,6 +115,7 @@ class _Lowering:
         while value.made_by("view", "lookup") and not self._in_memory(value):
             assert value.op is not None
             index = self._through(window_of(value.op), index, value)
+            self.body.views.append((value, index))
             value = base(value.op.operands[0])
         if (known := self._known.get((value, index))) is not None:
             return known

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 
 from stablehlo_lowering.addressing import domain as domains
 from stablehlo_lowering.addressing.domain import Domain
+from stablehlo_lowering.fusion.crossing import transposes_badly
 from stablehlo_lowering.fusion.members import Member
 from stablehlo_lowering.fusion.roots import MAX_WEIGHT
 from stablehlo_lowering.graph import Op, Value
@@ -78,6 +79,10 @@ def _can_share_kernel(members: list[Member], domain: Domain) -> bool:
     """Whether each member needs from the others only what its own iteration has computed."""
     if sum(x.weight for x in members) > MAX_WEIGHT:
         return False
+    size = domains.size_of(domain)
+    wide = [x for x in members if domains.size_of(x.body.domain) == size]
+    if transposes_badly(domain, {cut for x in wide for cut in x.crossings}):
+        return False
     computed = {value for member in members for value in member.computes}
     written = {piece.target for member in members for piece in member.pieces}
     overwritten = [x.overwrites for x in members if x.overwrites is not None]
@@ -85,7 +90,6 @@ def _can_share_kernel(members: list[Member], domain: Domain) -> bool:
         return False
     pattern, arrays = _pattern(domain), set[Value]()
     for member in members:
-        spans_all = domains.size_of(member.body.domain) == domains.size_of(domain)
         for value, spread in member.reads:
             if value in overwritten and value is not member.overwrites:
                 return False
@@ -95,7 +99,7 @@ def _can_share_kernel(members: list[Member], domain: Domain) -> bool:
             if value not in computed or spread is None:
                 return False
             # A value may be repeated only over the axes that the kernel reduces.
-            if any(axis.reduced for axis in spread) and not (spans_all and spread == pattern):
+            if any(axis.reduced for axis in spread) and not (spread == pattern and member in wide):
                 return False
     placed = sum(bool(x.pieces[0].placement) for x in members)
     return placed + sum(x.size > 1 for x in arrays) <= _MAX_ARRAYS

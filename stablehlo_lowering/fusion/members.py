@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from stablehlo_lowering.addressing import domain as domains
 from stablehlo_lowering.addressing.domain import Domain
 from stablehlo_lowering.addressing.strided import Strided, inverse_of, window_of
+from stablehlo_lowering.fusion.crossing import crossings, transposes_badly
 from stablehlo_lowering.fusion.expression import REDUCING, Body, Piece, lower
 from stablehlo_lowering.fusion.roots import TINY, choose_roots, is_inlinable, weight_of
 from stablehlo_lowering.graph import Graph, Op, Value, base
+
+_MOST_CROSSING_LOADS = 2
 
 
 @dataclass(eq=False)
@@ -27,6 +32,10 @@ class Member:
     def computes(self) -> list[Value]:
         """The values that other members of a kernel can take straight from the buffer."""
         return [x.target for x in self.pieces if not x.placement]
+
+    @cached_property
+    def crossings(self) -> set[int]:
+        return {cut for x in (*self.body.loads, *self.body.stores) for cut in crossings(x.index)}
 
     @property
     def overwrites(self) -> Value | None:
@@ -77,7 +86,7 @@ class Members:
             domain = domains.coarsest([(pieces[0].source.size, False)])
         own = {x.target for x in pieces if not x.placement}
         body = lower(pieces, domain, lambda x: x not in own and self.in_memory(x))
-        self._roots.update(x for x in self._obstacles(op, body) if not self.in_memory(x))
+        self._roots.update(x for x in self._obstacles(op, pieces, body) if not self.in_memory(x))
         reads = [
             (x.value, domains.spread_of(x.index, body.domain, x.value.size)) for x in body.loads
         ]
@@ -86,13 +95,28 @@ class Members:
         )
         return Member(op, pieces, body, reads, weight)
 
-    def _obstacles(self, op: Op, body: Body) -> Iterator[Value]:
+    def _obstacles(self, op: Op, pieces: list[Piece], body: Body) -> Iterator[Value]:
         """Inlined values that are better computed first."""
         if domains.size_of(body.domain) > TINY:
             # Addresses that need a division would be computed lane by lane.
             yield from (x for x in body.tangled if x.size <= 4 * domains.size_of(body.domain))
+            yield from itertools.islice(self._costly_transposes(pieces[0], body), 1)
         if op.name == "update":
             # One core would overwrite what another has yet to read.
             array, (store,) = base(op.operands[0]), body.stores
             if any(x.value is array and x.index != store.index for x in body.loads):
                 yield base(op.operands[1])
+
+    def _costly_transposes(self, piece: Piece, body: Body) -> Iterator[Value]:
+        """What to compute first, so that a transpose is done once and in a kernel of its own."""
+        is_copy = len(body.expressions) == 1
+        if not is_copy and transposes_badly(body.domain, crossings(body.stores[0].index)):
+            yield piece.source
+        is_repeated = sum(bool(crossings(x.index)) for x in body.loads) > _MOST_CROSSING_LOADS
+        for view, index in body.views:
+            assert view.op is not None
+            source = base(view.op.operands[0])
+            if is_copy or view.size > source.size or not (cuts := crossings(index)):
+                continue
+            if transposes_badly(body.domain, cuts) or (is_repeated and not self.in_memory(source)):
+                yield view

@@ -111,6 +111,16 @@ def test_long_reductions_use_every_core(shape):
     assert_like_cpu(lambda x: x.sum(0), x, tolerance=0)
 
 
+def test_transposes_do_not_leave_a_reduction_to_one_core():
+    def channels_first_between_channels_last(x, y):
+        return batch_norm(x * y.swapaxes(1, 2) + x).swapaxes(1, 2)
+
+    arguments = normal(8, 32, 1024), normal(8, 1024, 32)
+    found = program_of(channels_first_between_channels_last, *arguments)
+    assert min(step.blocks for step in steps_of(found, Launch)) >= 20
+    assert_like_cpu(channels_first_between_channels_last, *arguments, tolerance=1e-4)
+
+
 def test_a_long_chain_is_cut_into_kernels_that_repeat():
     def chain(x, y):
         for _ in range(1000):
