@@ -15,7 +15,7 @@ from stablehlo_lowering.elementwise.lanes import (
     widen,
 )
 from stablehlo_lowering.kernel import Tile
-from stablehlo_lowering.kernel.tile import lanewise
+from stablehlo_lowering.kernel.loops import lanewise
 
 
 def convert(x: Lanes, dtype: DType) -> Lanes:

@@ -9,7 +9,7 @@ from stablehlo_lowering import dtypes
 from stablehlo_lowering.elementwise.integers import below, fills_element, unsigned_to_float
 from stablehlo_lowering.elementwise.lanes import Lanes, exact
 from stablehlo_lowering.kernel import Tile
-from stablehlo_lowering.kernel.tile import lanewise
+from stablehlo_lowering.kernel.loops import lanewise
 
 # Outweighs the rounding errors of an f32 quotient, so that it never exceeds the true one.
 _UNDERESTIMATE = 1 - 2**-20

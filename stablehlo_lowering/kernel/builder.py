@@ -6,6 +6,7 @@ import contextlib
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
+from stablehlo_lowering.kernel import loops
 from stablehlo_lowering.kernel import tile as tiles
 from stablehlo_lowering.kernel.elements import Element, element_bytes
 from stablehlo_lowering.kernel.memory import Buffer
@@ -91,7 +92,7 @@ class KernelBuilder:
 
         There is no while loop: the vendor compiler drops a flag after one that carries a tile.
         """
-        return tiles.loop(self.writer, (start, stop, step), body, carries)
+        return loops.loop(self.writer, (start, stop, step), body, carries)
 
     @contextlib.contextmanager
     def when(self, condition: Tile) -> Iterator[None]:
@@ -107,7 +108,7 @@ class KernelBuilder:
         extent: Sequence[Index] | None = None,
     ) -> Tile:
         """A tile filled by scalar code, `lane(*position)` giving each lane within `extent`."""
-        return tiles.tabulate(self.writer, shape, element, lane, extent)
+        return loops.tabulate(self.writer, shape, element, lane, extent)
 
     def spread(self, tasks: int, body: Callable[[Tile], None]) -> None:
         """Runs `body(task)` for each of `tasks`, giving every vector core a run of them."""

@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from stablehlo_lowering.kernel.elements import Element, aligned
-from stablehlo_lowering.kernel.tile import Index, Tile, constant, listed, loop, shaped
+from stablehlo_lowering.kernel.loops import loop
+from stablehlo_lowering.kernel.tile import Index, Tile, constant, listed, shaped
 from stablehlo_lowering.kernel.writer import Writer
 
 

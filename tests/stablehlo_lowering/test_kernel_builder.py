@@ -11,6 +11,7 @@ UNSOUND = {
     "stride 0": (lambda k: k.buffer(0, "f32").load(0, (4, 8), (0, 1)), "strides"),
     "half arithmetic": (lambda k: k.buffer(0, "bf16").load(0, (16,)) + 1, "not sound"),
     "integer true division": (lambda k: k.iota(8) / 3, "not sound"),
+    "vector integer division": (lambda k: k.iota(8) // 3, "not sound"),
     "mixed types": (lambda k: k.iota(8) + k.iota(8).to("f32"), "cannot combine"),
     "store of another type": (lambda k: k.buffer(0, "f32").store(k.iota(8), 0), "cannot store"),
     "branch on data": (lambda k: bool(k.iota(8)[0] > 0), "truth value"),
