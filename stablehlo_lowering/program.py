@@ -161,7 +161,7 @@ class Repeat:
 
 @dataclass(frozen=True, slots=True)
 class While:
-    """Runs `condition`, reads the byte at `predicate`, and runs `body` and repeats unless it is 0."""
+    """Runs `condition`, and then `body` and itself again unless the byte at `predicate` is 0."""
 
     condition: tuple[Step, ...]
     predicate: Address

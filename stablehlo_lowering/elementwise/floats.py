@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from stablehlo_lowering.kernel import Tile
-from stablehlo_lowering.kernel.tile import Operand, loop
+from stablehlo_lowering.kernel.loops import loop
+from stablehlo_lowering.kernel.tile import Operand
 
 FRACTION_BITS = 23
 BIAS = 127

@@ -4,7 +4,7 @@ from stablehlo_lowering import dtypes
 from stablehlo_lowering.elementwise import floats
 from stablehlo_lowering.elementwise.lanes import Lanes, exact, zero_extended
 from stablehlo_lowering.kernel import Tile
-from stablehlo_lowering.kernel.tile import loop
+from stablehlo_lowering.kernel.loops import loop
 
 
 def flip_top_bit(x: Tile) -> Tile:

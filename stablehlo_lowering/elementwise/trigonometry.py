@@ -9,7 +9,7 @@ from fractions import Fraction
 from stablehlo_lowering.elementwise import floats
 from stablehlo_lowering.elementwise.floats import polynomial
 from stablehlo_lowering.kernel import Tile
-from stablehlo_lowering.kernel.tile import loop
+from stablehlo_lowering.kernel.loops import loop
 
 _TWO_OVER_PI = Fraction(0xA2F9836E4E441529FC2757D1F534DDC0DB6295993C439041FE5163ABDEBBC561, 2**256)
 _HUGE = 2.0**20

@@ -41,8 +41,7 @@ def choose_tile(body: Body, target: Target) -> dict[Axis, int]:
     axes = kept(body.domain) if in_order else body.domain
     if not axes:
         return {}
-    accesses = [(x.index, x.value.dtype) for x in body.loads]
-    accesses += [(x.index, x.target.dtype) for x in body.stores]
+    accesses = [(index, value.dtype) for value, index in body.accesses]
     lanes = aligned(1, *(elementwise.storage(dtype) for index, dtype in accesses if index.axes))
     column, *crossing = _contiguous_axes(
         [(index, dtype.itemsize) for index, dtype in accesses], axes
@@ -146,7 +145,7 @@ def _bytes_per_lane(body: Body, column: Axis, crossing: list[Axis]) -> int:
         live -= ends[position]
 
     moved = 0  # Double buffering, transposes and strided transfers take more.
-    for index in [x.index for x in body.loads] + [x.index for x in body.stores]:
+    for _, index in body.accesses:
         if any(column in axes_of(atom) for atom in index.terms):
             step = abs(index.terms.get(column, 2))  # Without a stride, it may be shuffled.
             moved += 1 if step == 1 else 3 if crossing else min(2 * step, 16) + 2

@@ -69,6 +69,11 @@ class Body:
     def loads(self) -> list[Expression]:
         return [x for x in self.expressions if x.kind == "load"]
 
+    @property
+    def accesses(self) -> list[tuple[Value, Index]]:
+        """The array and the index of each load and each store."""
+        return [(x.value, x.index) for x in self.loads] + [(x.target, x.index) for x in self.stores]
+
 
 def lower(pieces: Sequence[Piece], domain: Domain, in_memory: Callable[[Value], bool]) -> Body:
     """The body that stores the pieces, each of which spans the domain or its kept axes."""

@@ -35,7 +35,7 @@ class Member:
 
     @cached_property
     def crossings(self) -> set[int]:
-        return {cut for x in (*self.body.loads, *self.body.stores) for cut in crossings(x.index)}
+        return {cut for _, index in self.body.accesses for cut in crossings(index)}
 
     @property
     def overwrites(self) -> Value | None:

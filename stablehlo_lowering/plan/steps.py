@@ -176,8 +176,6 @@ def _flops(body: Body) -> int:
 def _traffic(body: Body) -> int:
     """Bytes of device memory touched, counting each array once."""
     touched: dict[Value, int] = {}
-    for value, index in [(x.value, x.index) for x in body.loads] + [
-        (x.target, x.index) for x in body.stores
-    ]:
+    for value, index in body.accesses:
         touched[value] = min(touched.get(value, 0) + size_of(index.axes), value.size)
     return sum(count * value.dtype.itemsize for value, count in touched.items())
