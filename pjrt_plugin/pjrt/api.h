@@ -2,6 +2,10 @@
 #ifndef PJRT_PLUGIN_PJRT_API_H_
 #define PJRT_PLUGIN_PJRT_API_H_
 
+#ifdef __SANITIZE_THREAD__
+#include <sanitizer/tsan_interface.h>
+#endif
+
 #include <string_view>
 
 #include "pjrt_plugin/error.h"
@@ -18,11 +22,24 @@ inline PJRT_Error* ToPjrt(const Status& status) {
   return status ? new PJRT_Error{nullptr, *status} : nullptr;
 }
 
+// jaxlib passes handles between its threads under locks that ThreadSanitizer cannot see. This tells
+// it that a call follows every call that has returned; calls that overlap are still checked.
+struct FrameworkOrder {
+#ifdef __SANITIZE_THREAD__
+  FrameworkOrder() { __tsan_acquire(&returned); }
+  ~FrameworkOrder() { __tsan_release(&returned); }
+  static inline char returned;
+#endif
+};
+
 // Turns a lambda that may throw into a C function. Each type of arguments has one such function.
 template <typename Args>
 auto Guarded(void (*function)(Args&)) {
   static void (*const guarded)(Args&) = function;
-  return +[](Args* args) { return ToPjrt(Try([&] { guarded(*args); })); };
+  return +[](Args* args) {
+    [[maybe_unused]] FrameworkOrder order;
+    return ToPjrt(Try([&] { guarded(*args); }));
+  };
 }
 
 class Api : public PJRT_Api {
