@@ -340,7 +340,19 @@ class Tile:
             return self._vector(lambda x: x._cast(name, target))
         if source == "i1":
             return self._cast("extui", target)
+        if target == "i8" and self.shape:
+            return self._low_byte()
         return self._cast("extsi" if BITS[source] < BITS[target] else "trunci", target)
+
+    def _low_byte(self) -> Tile:
+        """Goes through f16: the vendor's truncation pads its operand, at times to megabytes."""
+        half = ((self.to("i32") << 24) >> 24).to("f32").to("f16")
+        out = empty(self.writer, self.shape, "i8")
+        out.name = self.writer.define(
+            f"hfusion.cast {{mode = #hfusion.round_mode<rint>}} ins({half.name} : {half.type})"
+            f" outs({out.name} : {out.type}) -> {out.type}"
+        )
+        return out
 
     def _widened(self) -> Tile:
         return self.to("f32" if self.is_float else "i32")

@@ -3,7 +3,6 @@
 import jax
 import numpy as np
 import pytest
-import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from ascend_simulator import control
@@ -74,6 +73,7 @@ def test_convolution_and_its_gradients(load, computes):
         "weight": normal(6, 2, 3, 3),
         "output": normal(2, 6, 4, 6),
     }
+    torch = pytest.importorskip("torch")
     x, w = (torch.tensor(values[name], requires_grad=True) for name in ("input", "weight"))
     y = torch.nn.functional.conv2d(x, w, stride=(2, 1), padding=1, groups=2)
     y.backward(torch.tensor(values["output"]))

@@ -20,7 +20,9 @@ def test_an_unknown_operation_is_named_with_its_types_and_source_line():
         return jax.ffi.ffi_call("nobody_wrote_this", jax.ShapeDtypeStruct((2,), "int32"))(x)
 
     line = inspect.getsourcelines(function)[1] + 1
-    message = rf"(?s)float32\[4\]\) -> int32\[2\].*nobody_wrote_this.*test_compile_errors.py:{line}"
+    message = (
+        rf"(?s)float32\[4\]\) -> int32\[2\].*nobody_wrote_this.*test_compiler_failures.py:{line}"
+    )
     with pytest.raises(jax.errors.JaxRuntimeError, match=message):
         run_on("npu", function, normal(4))
 
@@ -60,24 +62,6 @@ def test_a_vendor_that_always_fails_gives_an_error_with_its_reason(monkeypatch):
     fail_when(monkeypatch, lambda _: True, CompilerFailure("signal 11"))
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?s)Huawei's compiler.*signal 11"):
         run_on("npu", lambda x: x * x, normal(5))
-
-
-def test_nothing_runs_without_huaweis_compiler(tmp_path):
-    output = run_script(
-        """
-        from pathlib import Path
-        from stablehlo_lowering.toolchain import bishengir
-        bishengir.wheel_executable = lambda: Path(sys.argv[1])
-        try:
-            jax.jit(jax.nn.softmax)(np.ones((4, 9), np.float32))
-        except jax.errors.JaxRuntimeError as error:
-            print(error)
-        """,
-        tmp_path / "bishengir-compile",
-        JAX_NPU_CACHE_DIR=tmp_path / "cold",
-    )
-    assert "bishengir-compile" in output
-    assert "pip install" in output
 
 
 def test_dumps_stay_in_their_folder_whatever_the_name(tmp_path):

@@ -142,6 +142,12 @@ def test_in_place_updates_that_read_per_channel_values_use_the_fast_emitter():
     assert all(kernel.name.startswith("tiled") for kernel in found.kernels)
 
 
+def test_bytes_summed_in_nested_loops_wrap_and_fit_the_buffer():
+    rng = np.random.default_rng(0)
+    x, w = (rng.integers(-128, 128, shape, np.int8) for shape in ((2, 3, 9, 10), (3, 3, 4, 5)))
+    assert_like_cpu(lambda x, w: jax.lax.conv(x, w, (1, 1), "VALID"), x, w)
+
+
 def test_random_bits_are_the_cpus():
     def draw(seed):
         first, second = jax.random.split(jax.random.key(seed))
