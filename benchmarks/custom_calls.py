@@ -26,7 +26,7 @@ class Job(NamedTuple):
     fixed: list[np.ndarray]
 
 
-def cdist(p, rows=1024):
+def cdist(p: float, rows: int = 1024) -> Job:
     return Job(
         functools.partial(jax_npu.cdist, p=p),
         functools.partial(torch.cdist, p=p, compute_mode="donot_use_mm_for_euclid_dist"),
@@ -35,7 +35,7 @@ def cdist(p, rows=1024):
     )
 
 
-def ctc(frames=500, samples=32, classes=1000, labels=100):
+def ctc(frames: int = 500, samples: int = 32, classes: int = 1000, labels: int = 100) -> Job:
     log_probs = RNG.standard_normal((frames, samples, classes), np.float32)
     log_probs -= np.log(np.exp(log_probs).sum(-1, keepdims=True))
     targets = RNG.integers(1, classes, (samples, labels))
@@ -43,7 +43,7 @@ def ctc(frames=500, samples=32, classes=1000, labels=100):
     return Job(losses.ctc_loss, torch.nn.functional.ctc_loss, [log_probs], [targets, *lengths])
 
 
-def best_times(step, repeats):
+def best_times(step: Callable[[], object], repeats: int) -> np.ndarray:
     """The least wall time and the least CPU time over all threads, after one warm-up."""
     times = []
     for _ in range(repeats + 1):
@@ -53,7 +53,7 @@ def best_times(step, repeats):
     return np.min(times[1:], axis=0)
 
 
-def on_npu(job, repeats):
+def on_npu(job: Job, repeats: int) -> tuple[np.ndarray, int]:
     """Returns the times, and the bytes of arguments, results and scratch memory together."""
     args = jax.device_put((job.inputs, job.fixed), jax.devices("npu")[0])
     step = jax.value_and_grad(lambda inputs, fixed: job.ours(*inputs, *fixed).sum())
@@ -63,7 +63,7 @@ def on_npu(job, repeats):
     return best_times(lambda: jax.block_until_ready(program(*args)), repeats), size
 
 
-def in_torch(job, repeats):
+def in_torch(job: Job, repeats: int) -> np.ndarray:
     inputs = [torch.tensor(x, requires_grad=True) for x in job.inputs]
     fixed = [torch.tensor(x) for x in job.fixed]
     return best_times(
@@ -71,7 +71,7 @@ def in_torch(job, repeats):
     )
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
     repeats = parser.parse_args().repeats

@@ -19,17 +19,19 @@ BLANK, MAX_DIGITS, MAX_FRAMES = 10, 4, 44
 
 
 class Reader(nnx.Module):
-    def __init__(self, rngs: nnx.Rngs):
+    def __init__(self, rngs: nnx.Rngs) -> None:
         self.strokes = nnx.Conv(8, 64, kernel_size=(5,), rngs=rngs)
         self.shapes = nnx.Conv(64, 64, kernel_size=(5,), rngs=rngs)
         self.classes = nnx.Linear(64, BLANK + 1, rngs=rngs)
 
-    def __call__(self, frames):
+    def __call__(self, frames: jax.Array) -> jax.Array:
         features = nnx.relu(self.shapes(nnx.relu(self.strokes(frames))))
         return nnx.log_softmax(self.classes(features))
 
 
-def make_rows(images, digits, count, rng):
+def make_rows(
+    images: np.ndarray, digits: np.ndarray, count: int, rng: np.random.Generator
+) -> tuple[np.ndarray, ...]:
     """Returns padded rows of one to four digits, their labels, and the true lengths of both."""
     rows = np.zeros((count, MAX_FRAMES, 8), np.float32)
     picks = rng.integers(len(images), size=(count, MAX_DIGITS))
@@ -41,14 +43,21 @@ def make_rows(images, digits, count, rng):
     return rows, digits[picks], ends[np.arange(count), lengths - 1], lengths
 
 
-def decode(best_classes):
+def decode(best_classes: np.ndarray) -> list[int]:
     """Greedy decoding: merges repeats, then drops the blanks."""
     return [int(c) for c, _ in itertools.groupby(best_classes) if c != BLANK]
 
 
 @nnx.jit
-def train_step(model, optimizer, rows, labels, row_lengths, label_lengths):
-    def loss_of(model):
+def train_step(
+    model: Reader,
+    optimizer: nnx.Optimizer,
+    rows: jax.Array,
+    labels: jax.Array,
+    row_lengths: jax.Array,
+    label_lengths: jax.Array,
+) -> jax.Array:
+    def loss_of(model: Reader) -> jax.Array:
         log_probs = model(rows).swapaxes(0, 1)  # Time comes first, as in torch.
         return losses.ctc_loss(log_probs, labels, row_lengths, label_lengths, blank=BLANK)
 
@@ -57,7 +66,7 @@ def train_step(model, optimizer, rows, labels, row_lengths, label_lengths):
     return loss
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=600)
     steps = parser.parse_args().steps

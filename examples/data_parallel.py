@@ -4,6 +4,7 @@ Without cards, simulate four: JAX_NPU_DEVICE_COUNT=4 python examples/data_parall
 """
 
 import argparse
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -22,21 +23,23 @@ ROWS_PER_DEVICE, PADDING = 16, -100  # cross_entropy ignores this label.
 
 
 class Network(nnx.Module):
-    def __init__(self, rngs: nnx.Rngs):
+    def __init__(self, rngs: nnx.Rngs) -> None:
         self.conv = nnx.Conv(1, 32, kernel_size=(3, 3), use_bias=False, rngs=rngs)
         self.norm = SyncBatchNorm(32, momentum=0.9, axis_name="data", rngs=rngs)
         self.classes = nnx.Linear(8 * 8 * 32, 10, rngs=rngs)
 
-    def __call__(self, images, mask=None):
+    def __call__(self, images: jax.Array, mask: jax.Array | None = None) -> jax.Array:
         features = nnx.relu(self.norm(self.conv(images), mask=mask))
         return self.classes(features.reshape(len(images), -1))
 
 
-def train_step(model, optimizer, images, labels):
+def train_step(
+    model: Network, optimizer: nnx.Optimizer, images: jax.Array, labels: jax.Array
+) -> jax.Array:
     """Runs on each device's rows. The loss is summed over devices, and so are its gradients."""
     is_real = labels != PADDING
 
-    def loss_of(model):
+    def loss_of(model: Network) -> jax.Array:
         total = losses.cross_entropy(model(images, is_real), labels, reduction="sum")
         return jax.lax.psum(total, "data") / jax.lax.psum(is_real.sum(), "data")
 
@@ -45,7 +48,9 @@ def train_step(model, optimizer, images, labels):
     return loss
 
 
-def batches(images, labels, size, rng):
+def batches(
+    images: np.ndarray, labels: np.ndarray, size: int, rng: np.random.Generator
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The last batch is padded, so some devices get fewer real rows than others, or none."""
     order = rng.permutation(len(images))
     for start in range(0, len(order), size):
@@ -53,7 +58,7 @@ def batches(images, labels, size, rng):
         yield images[rows], np.where(start + np.arange(size) < len(order), labels[rows], PADDING)
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=5)
     epochs = parser.parse_args().epochs

@@ -27,6 +27,16 @@ def test_digits_are_learnt(name):
     assert float(re.search(r"Test accuracy ([\d.]+)% on npu", run_example(name))[1]) >= 95
 
 
+def test_rows_of_digits_are_decoded():
+    assert float(re.search(r"exactly: ([\d.]+)%", run_example("ctc_digits.py"))[1]) >= 75
+
+
+def test_digits_are_learnt_on_four_devices():
+    output = run_example("data_parallel.py", "--epochs=3", JAX_NPU_DEVICE_COUNT=4)
+    assert "on 4 x" in output
+    assert float(re.search(r"accuracy: ([\d.]+)%", output)[1]) >= 90
+
+
 def test_the_gpt_learns_and_a_second_run_compiles_nothing(tmp_path):
     text = tmp_path / "text.txt"
     text.write_text("the quick brown fox jumps over the lazy dog. " * 20)
