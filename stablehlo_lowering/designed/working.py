@@ -10,6 +10,7 @@ from stablehlo_lowering.dtypes import DType
 from stablehlo_lowering.elementwise import Lanes
 from stablehlo_lowering.graph import Graph
 from stablehlo_lowering.kernel import KernelBuilder, Tile
+from stablehlo_lowering.powers import ceil_power, floor_power
 
 
 def unpack(stored: Tile, dtype: DType) -> Tile:
@@ -28,7 +29,7 @@ def combine(k: KernelBuilder, body: Graph, tiles: Sequence[Tile]) -> list[Tile]:
 
 def bucket(length: int, least: int, most: int) -> int:
     """A power of two between the bounds, covering `length` if it can. Shapes then share kernels."""
-    return max(least, min(1 << (length - 1).bit_length(), 1 << max(most, 1).bit_length() - 1))
+    return max(least, min(ceil_power(length), floor_power(most)))
 
 
 def _working(lanes: Lanes) -> Tile:

@@ -12,6 +12,7 @@ from stablehlo_lowering.emit.emitter import Axes, Block, Emitter
 from stablehlo_lowering.emit.tiling import choose_tile
 from stablehlo_lowering.fusion.expression import Expression
 from stablehlo_lowering.kernel import Buffer, KernelBuilder, Tile, aligned
+from stablehlo_lowering.powers import ceil_power
 
 _WIDEST_SKIP = (
     4  # Up to this stride, loading everything and shuffling beats moving single elements.
@@ -109,7 +110,7 @@ class TiledEmitter(Emitter):
         """Loads whole rows, and shuffles the picked elements together."""
         rest = Index({x: c for x, c in index.terms.items() if x != pick}, index.offset)
         rows, length = [x for x in axes[:-1] if x in rest.axes], pick.limit + 1
-        pitch = aligned(1 << pick.limit.bit_length(), buffer.element)
+        pitch = aligned(ceil_power(length), buffer.element)
         wide = self._fetch(
             buffer, rest, rows, [(pitch, self.size(("row", pick), length), 1)], length
         )

@@ -13,6 +13,7 @@ from stablehlo_lowering.addressing.index import Axis, Dynamic, Index, axes_of
 from stablehlo_lowering.fusion.expression import REDUCING, Body, Expression
 from stablehlo_lowering.fusion.roots import weight_of
 from stablehlo_lowering.kernel import aligned
+from stablehlo_lowering.powers import ceil_power, floor_power
 from stablehlo_lowering.target import Target
 
 _LARGEST = 8192
@@ -22,17 +23,9 @@ _TRANSPOSE_BLOCK = 16
 _SHORT_VECTORS = (64, 512)
 
 
-def _ceil_power(n: int) -> int:
-    return 1 << (n - 1).bit_length()
-
-
-def _floor_power(n: int) -> int:
-    return 1 << max(n, 1).bit_length() - 1
-
-
 def _bucket(size: int, lanes: int) -> int:
     """The next power of two, or three quarters of it."""
-    power = max(_ceil_power(size), lanes)
+    power = max(ceil_power(size), lanes)
     return power * 3 // 4 if size <= power * 3 // 4 and power >= 4 * lanes else power
 
 
@@ -47,13 +40,13 @@ def choose_tile(body: Body, target: Target) -> dict[Axis, int]:
         [(index, dtype.itemsize) for index, dtype in accesses], axes
     )
 
-    room = _floor_power(target.buffer_bytes // _bytes_per_lane(body, column, crossing))
+    room = floor_power(target.buffer_bytes // _bytes_per_lane(body, column, crossing))
     room = max(min(room, _LARGEST), lanes)
-    share = _ceil_power(-(-size_of(body.domain) // target.vector_cores))
+    share = ceil_power(-(-size_of(body.domain) // target.vector_cores))
     wanted = min(max(share, _SMALLEST_SHARE), room)
     reduced = [axis for axis in axes if axis.reduced]
     if column.reduced:  # Holding a whole row saves a sweep.
-        wanted = max(wanted, min(_ceil_power(size_of(reduced)), room))
+        wanted = max(wanted, min(ceil_power(size_of(reduced)), room))
 
     if crossing:
         tile = _square([*crossing, column], wanted, max(lanes, _TRANSPOSE_BLOCK))
@@ -65,7 +58,7 @@ def choose_tile(body: Body, target: Target) -> dict[Axis, int]:
     results = wanted
     if reduced:
         even = -(-size_of(kept(axes)) // target.vector_cores)
-        results = _ceil_power(max(even, _SMALLEST_SHARE // size_of(reduced), 1))
+        results = ceil_power(max(even, _SMALLEST_SHARE // size_of(reduced), 1))
         if not column.reduced and not crossing:
             tile[column] = min(tile[column], max(results, _SHORTEST_BURST))
     return _with_rows(tile, axes, wanted, results, lanes, [index for index, _ in accesses])
@@ -115,11 +108,11 @@ def _with_rows(
     while len(tile) < 3 and (others := [axis for axis in axes if axis not in tile]):
         first = next(iter(tile))
         grown = tile | {first: -(-tile[first] // lanes) * lanes}
-        room = _floor_power(wanted // math.prod(grown.values()))
-        kept_room = _floor_power(results // math.prod(grown[x] for x in kept(tuple(grown))))
+        room = floor_power(wanted // math.prod(grown.values()))
+        kept_room = floor_power(results // math.prod(grown[x] for x in kept(tuple(grown))))
         fits = {x: min(x.size, room, room if x.reduced else kept_room) for x in others}
         axis = max(others, key=lambda x: (fits[x] * (1 + x.reduced), -x.stride))
-        length = _ceil_power(fits[axis])
+        length = ceil_power(fits[axis])
         if length < 2 * len(tile) * (grown[first] // tile[first]):
             break
         is_contiguous = any(x.terms.get(axis) == 1 and first in x.axes for x in indices)

@@ -115,9 +115,11 @@ class Tile:
         depth = self.writer.depth if shape else max(x.depth for x in (self, *others))
         return Tile(self.writer, self.writer.share(text, depth), element, shape, depth)
 
-    def _into(self, text: str, shape: tuple[int, ...], suffix: str) -> Tile:
+    def _into(
+        self, text: str, shape: tuple[int, ...], suffix: str, element: Element | None = None
+    ) -> Tile:
         """A linalg operation from this tile into a new one."""
-        out = empty(self.writer, shape, self.element)
+        out = empty(self.writer, shape, element or self.element)
         operands = f"ins({self.name} : {self.type}) outs({out.name} : {out.type})"
         out.name = self.writer.define(f"{text} {operands} {suffix}")
         return out
@@ -300,8 +302,11 @@ class Tile:
 
     def rint(self) -> Tile:
         """Rounds half to even."""
+        return self._vector(lambda x: x._rounded_to(x.element))
+
+    def _rounded_to(self, element: Element) -> Tile:
         mode = "hfusion.cast {mode = #hfusion.round_mode<rint>}"
-        return self._vector(lambda x: x._into(mode, x.shape, f"-> {x.type}"))
+        return self._into(mode, self.shape, f"-> {shaped('tensor', self.shape, element)}", element)
 
     def _math(self, name: str) -> Tile:
         if self.element != "f32":
@@ -346,13 +351,7 @@ class Tile:
 
     def _low_byte(self) -> Tile:
         """Goes through f16: the vendor's truncation pads its operand, at times to megabytes."""
-        half = ((self.to("i32") << 24) >> 24).to("f32").to("f16")
-        out = empty(self.writer, self.shape, "i8")
-        out.name = self.writer.define(
-            f"hfusion.cast {{mode = #hfusion.round_mode<rint>}} ins({half.name} : {half.type})"
-            f" outs({out.name} : {out.type}) -> {out.type}"
-        )
-        return out
+        return ((self.to("i32") << 24) >> 24).to("f32").to("f16")._rounded_to("i8")
 
     def _widened(self) -> Tile:
         return self.to("f32" if self.is_float else "i32")

@@ -13,6 +13,7 @@ from stablehlo_lowering import dtypes, ops
 from stablehlo_lowering.graph import Op, Value, constant, full
 from stablehlo_lowering.legalize.planes import join, split
 from stablehlo_lowering.legalize.rules import rule
+from stablehlo_lowering.powers import ceil_power
 
 _LARGEST_RADIX = 128
 _FORWARD, _INVERSE = -1, 1  # The sign of the exponent.
@@ -87,7 +88,7 @@ def _direct(z: Value, sign: int) -> Value:
 def _by_chirp(z: Value, sign: int) -> Value:
     """As 2jk = j^2 + k^2 - (k - j)^2, the transform is a convolution between two products."""
     n = z.shape[1]
-    padded = 1 << (2 * n - 2).bit_length()
+    padded = ceil_power(2 * n - 1)
     chirp = _roots(np.arange(n) ** 2, 2 * n, sign)
     response = np.concatenate([chirp, np.zeros(padded - 2 * n + 1), chirp[:0:-1]]).conj()
     spectrum = _transform(ops.pad(_times(z, chirp), 0, (0, 0), (0, padded - n)), _FORWARD)

@@ -12,6 +12,7 @@ from collections import Counter, defaultdict
 
 from stablehlo_lowering.kernel import KernelSource
 from stablehlo_lowering.plan.work import Block, Storage, Work
+from stablehlo_lowering.powers import floor_power
 
 _MAX_ARGUMENTS = 512
 _MAX_SETS = 32
@@ -55,7 +56,7 @@ class _Batcher:
             source = work.jobs[0].source
             self._wait(source, work, freed[time])
             remaining[source] -= 1
-            fits = 1 << (_MAX_ARGUMENTS // (len(source.parameters) + 2) or 1).bit_length() - 1
+            fits = floor_power(_MAX_ARGUMENTS // (len(source.parameters) + 2))
             if not remaining[source] or len(self._waiting[source]) == min(fits, _MAX_SETS):
                 self._flush(source)
         return Block(self._done, self._block.temporaries)

@@ -12,6 +12,7 @@ from stablehlo_lowering.fusion.task import Task
 from stablehlo_lowering.kernel import KernelBuilder, KernelSource
 from stablehlo_lowering.plan.buffers import Assignment
 from stablehlo_lowering.plan.work import Storage
+from stablehlo_lowering.powers import ceil_power
 from stablehlo_lowering.program import Address, Counter, Launch, Scalar
 from stablehlo_lowering.target import Target
 from stablehlo_lowering.toolchain import BufferOverflow
@@ -75,11 +76,7 @@ class KernelJob:
 def source_of(jobs: Sequence[KernelJob]) -> KernelSource:
     """Batches have a power of two of argument sets, so that there are few variants to compile."""
     source = jobs[0].source
-    return (
-        source
-        if len(jobs) == 1
-        else dataclasses.replace(source, sets=1 << (len(jobs) - 1).bit_length())
-    )
+    return source if len(jobs) == 1 else dataclasses.replace(source, sets=ceil_power(len(jobs)))
 
 
 def launch(jobs: Sequence[KernelJob], kernel: int) -> Launch:
