@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
-from jax._src import dispatch, xla_bridge
+from jax._src import dispatch, source_info_util, xla_bridge
 from jax._src.interpreters import mlir
 from jax._src.lib import _profiler, xla_client
 
 from jax_npu._jax_internals.activations import enable_activations
-from jax_npu._jax_internals.attention import enable_attention
 from jax_npu._jax_internals.callbacks import enable_callbacks
 from jax_npu._jax_internals.executables import enable_as_text, enable_persistent_cache
 from jax_npu._jax_internals.host_memory import enable_host_memory
@@ -47,6 +48,8 @@ def requires_devices_during_lowering(primitive: Any) -> None:
 def extend_jax(find_compilation: Callable[[Any], Any]) -> None:
     """Turns on the features that JAX grants only to a fixed list of platforms."""
     mlir._platforms_with_donation.append(PLATFORM)
+    # Remarks and profiles name the caller's line, not one in our lowering rules.
+    source_info_util.register_exclusion(f"{Path(__file__).parent}{os.sep}")
     enable_host_memory()
     enable_callbacks(find_compilation)
     borrow_lowerings()
@@ -55,7 +58,6 @@ def extend_jax(find_compilation: Callable[[Any], Any]) -> None:
     enable_activations()
     keep_high_precision_high()
     enable_grouped_matmul()
-    enable_attention()
     enable_pallas()
     enable_persistent_cache()
     enable_as_text(find_compilation)
