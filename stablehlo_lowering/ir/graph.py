@@ -210,10 +210,10 @@ class Graph:
 
     def walk(self) -> Iterator[Op]:
         """Every operation, those in regions too."""
-        for op in self.ops:
-            yield op
-            for region in op.regions:
-                yield from region.walk()
+        pending = list(self.ops[::-1])
+        while pending:
+            yield (op := pending.pop())
+            pending += (x for region in op.regions[::-1] for x in region.ops[::-1])
 
     def __call__(self, *arguments: Value) -> list[Value]:
         """Emits this graph's operations, on `arguments`, into the graph being traced."""
@@ -412,7 +412,7 @@ def trace_open(
         reach(value)
     graph = Graph((*parameters, *captured), (*borrowed, *reversed(ops)), results)
     if captured or borrowed:  # These still belong to the outer graph, so take fresh ones.
-        graph = rewrite(graph, Rules())
+        graph = transform(graph, replay)  # Unlike `rewrite`, it does not copy nested regions.
     return graph, captured
 
 

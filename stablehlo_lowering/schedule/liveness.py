@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
+from weakref import WeakKeyDictionary
 
 from stablehlo_lowering.ir.definitions import Role
 from stablehlo_lowering.ir.graph import Value, base
 from stablehlo_lowering.passes.placement import is_on_host
 from stablehlo_lowering.schedule.task import Block, Task
+
+_PEAKS: WeakKeyDictionary[Block, int] = WeakKeyDictionary()
 
 
 class Holders:
@@ -59,7 +62,10 @@ def bytes_alive(block: Block) -> list[int]:
 
 
 def peak_bytes(block: Block) -> int:
-    return max(bytes_alive(block), default=0)
+    """It is remembered, since every block around this one asks again."""
+    if block not in _PEAKS:
+        _PEAKS[block] = max(bytes_alive(block), default=0)
+    return _PEAKS[block]
 
 
 def sum_over_time(items: Iterable[tuple[int, int, int]], length: int) -> Sequence[int]:

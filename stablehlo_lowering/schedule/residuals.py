@@ -57,6 +57,10 @@ class _Replacement:
 
 
 def shrink_residuals(graph: Graph, target: Target) -> Graph:
+    return rewrite(_shrunk(graph, target), SIMPLIFY) if graph.has_control_flow else graph
+
+
+def _shrunk(graph: Graph, target: Target) -> Graph:
     if not graph.has_control_flow:
         return graph
     readers: dict[Value, list[tuple[Op | None, int]]] = defaultdict(list)
@@ -68,11 +72,11 @@ def shrink_residuals(graph: Graph, target: Target) -> Graph:
     replacements: dict[Value, _Replacement] = {}
 
     def change(op: Op, operands: list[Value]) -> Sequence[Value]:
-        is_control = op.role is Role.CONTROL
-        regions = [shrink_residuals(x, target) for x in op.regions] if is_control else op.regions
+        if op.role is not Role.CONTROL:
+            return replay(op, operands)
         if op.name != "scan":
-            return replay(op, operands, regions=regions)
-        loop = _Loop(op, regions[0], operands)
+            return replay(op, operands, regions=[_shrunk(x, target) for x in op.regions])
+        loop = _Loop(op, shrink_residuals(op.regions[0], target), operands)
         loop.recompute(
             {i: replacements[x] for i, x in enumerate(map(base, op.operands)) if x in replacements}
         )
@@ -80,7 +84,7 @@ def shrink_residuals(graph: Graph, target: Target) -> Graph:
         replacements.update((op.results[position], x) for position, x in dropped.items())
         return results
 
-    return rewrite(transform(graph, change), SIMPLIFY)
+    return transform(graph, change)
 
 
 class _Loop:

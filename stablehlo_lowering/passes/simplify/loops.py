@@ -7,8 +7,11 @@ from typing import NamedTuple
 
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.graph import Graph, Op, Rules, Value, base, replay
+from stablehlo_lowering.passes.speculation import work_at_risk
 
 RULES = Rules()
+
+_NEGLIGIBLE_WORK = 1 << 20  # It takes less time than asking the device whether a loop will run.
 
 
 class _Count(NamedTuple):
@@ -35,10 +38,7 @@ def _loop(op: Op) -> Sequence[Value] | None:
         return finals
 
     if trips is None:
-        carries = [op.operands[i] for i in changing]
-        test = _Region(op, op.regions[0], changing, None, outputs=[0])
-        step = _Region(op, body, changing, None, outputs=changing)
-        results = ops.while_loop(lambda *xs: test(*xs)[0], step, carries, tidy=True)
+        results = _uncounted(op, changing)
     else:
         counts = {i: x for i, x in counts.items() if x.fits(trips, finals[i].dtype)}
         for i, count in counts.items():
@@ -53,6 +53,24 @@ def _loop(op: Op) -> Sequence[Value] | None:
     for position, result in zip(changing, results, strict=True):
         finals[position] = result
     return finals
+
+
+def _uncounted(op: Op, changing: list[int]) -> Sequence[Value]:
+    """The loop may take no trip, so costly work leaves its body only for a branch that knows."""
+    condition, body = op.regions
+    carries = [op.operands[i] for i in changing]
+    test = _Region(op, condition, changing, None, outputs=[0])
+
+    def run(*, may_be_idle: bool) -> Sequence[Value]:
+        step = _Region(op, body, changing, None, outputs=changing, may_be_idle=may_be_idle)
+        return ops.while_loop(lambda *xs: test(*xs)[0], step, carries, tidy=True)
+
+    hoisted = _invariant_ops(body, {body.parameters[i] for i in changing}, may_be_idle=False)
+    can_test_twice = not any(x.effect for x in condition.ops)
+    if all(map(_is_cheap, hoisted)) or not can_test_twice:
+        return run(may_be_idle=True)
+    takes_a_trip = ops.convert(test(*carries)[0], dtypes.I32)
+    return ops.case(takes_a_trip, [lambda: carries, lambda: run(may_be_idle=False)])
 
 
 def _operand_parameters(region: Graph, op: Op) -> Sequence[Value]:
@@ -73,6 +91,7 @@ class _Region:
         changing: list[int],
         counts: dict[int, _Count] | None,
         outputs: list[int],
+        may_be_idle: bool = False,
     ) -> None:
         parameters = _operand_parameters(region, op)
         self._inputs = [parameters[i] for i in changing]
@@ -80,7 +99,8 @@ class _Region:
         if op.name == "repeat":
             self._counts[region.parameters[0]] = _Count(0, 1)
         self._outputs = outputs
-        self._rest, self._invariants = _hoist(region, {*self._inputs, *self._counts}, op.operands)
+        varying = {*self._inputs, *self._counts}
+        self._rest, self._invariants = _hoist(region, varying, op.operands, may_be_idle)
 
     def __call__(self, *arguments: Value) -> list[Value]:
         carries = arguments[1:] if self._counts else arguments
@@ -128,14 +148,14 @@ def _trips(op: Op, counts: dict[int, _Count], changing: list[int]) -> int | None
 
 
 def _hoist(
-    region: Graph, varying: set[Value], operands: Sequence[Value]
+    region: Graph, varying: set[Value], operands: Sequence[Value], may_be_idle: bool
 ) -> tuple[Graph, dict[Value, Value]]:
     """Emits the region's invariant work here, outside the loop. Gives the rest, and its inputs."""
     outside = zip(region.parameters[::-1], operands[::-1], strict=False)
     invariants = {x: value for x, value in outside if x not in varying}
-    remaining = []
+    hoisted, remaining = _invariant_ops(region, varying, may_be_idle), []
     for op in region.ops:
-        if all(x in invariants for x in op.operands) and _worth_hoisting(op):
+        if op in hoisted:
             results = replay(op, [invariants[x] for x in op.operands])
             invariants.update(zip(op.results, results, strict=True))
         else:
@@ -144,10 +164,30 @@ def _hoist(
     return Graph(parameters, tuple(remaining), region.results), invariants
 
 
+def _invariant_ops(region: Graph, varying: set[Value], may_be_idle: bool) -> set[Op]:
+    """Those to move out of the loop: only the cheap ones, if the region may never run."""
+    invariants, found = set(region.parameters) - varying, set()
+    for op in region.ops:
+        is_movable = invariants.issuperset(op.operands) and _worth_hoisting(op)
+        if is_movable and (not may_be_idle or _is_cheap(op)):
+            invariants.update(op.results)
+            found.add(op)
+    return found
+
+
+def _is_cheap(op: Op) -> bool:
+    """Whether it is at most one pass over arrays that the program has anyway."""
+    return work_at_risk(op) <= max(_held(op), _NEGLIGIBLE_WORK)
+
+
 def _worth_hoisting(op: Op) -> bool:
     """Not if the result would be a larger array than those it is made from."""
     if op.effect or op.regions or op.name in ("barrier", "step"):
         return False
+    return op.is_free or sum(x.size for x in op.results) <= _held(op)
+
+
+def _held(op: Op) -> int:
+    """The elements that the operands take in memory."""
     views = [(x, base(x).made_by("view")) for x in op.operands]
-    held = sum(x.size if view is None else min(x.size, view.operands[0].size) for x, view in views)
-    return op.is_free or sum(x.size for x in op.results) <= held
+    return sum(x.size if view is None else min(x.size, view.operands[0].size) for x, view in views)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.definitions import Effort, Role
@@ -15,9 +16,10 @@ from stablehlo_lowering.ir.graph import Graph, Op, Rules, Value, emit, replay, r
 from stablehlo_lowering.ir.regions import every_branch
 from stablehlo_lowering.ir.target import Target
 from stablehlo_lowering.passes.simplify import SIMPLIFY
+from stablehlo_lowering.passes.speculation import work_at_risk
 from stablehlo_lowering.passes.stacks import covers_its_stack, without_idle_guards
 from stablehlo_lowering.schedule.recurrences.effort import effort_of, pays
-from stablehlo_lowering.schedule.recurrences.elements import Inseparable
+from stablehlo_lowering.schedule.recurrences.elements import MOST_ELEMENTS, Inseparable
 from stablehlo_lowering.schedule.recurrences.separation import (
     Planar,
     Separation,
@@ -59,10 +61,18 @@ def _written_out(op: Op) -> Sequence[Value]:
     return carries
 
 
+def _as_selects(carried: int, case: Op) -> Sequence[Value] | None:
+    """Every branch then runs, so none may do more than a trip of the kernel itself could."""
+    most = MOST_ELEMENTS * max(carried, MOST_ELEMENTS)
+    is_harmless = all(work_at_risk(op) <= most for branch in case.regions for op in branch.ops)
+    return every_branch(case) if is_harmless else None
+
+
 def _as_kernel(op: Op, operands: Sequence[Value], target: Target) -> Sequence[Value] | None:
     (body,), carried, count = op.regions, len(op.results), op["count"]
     if body.has_control_flow:
-        body = rewrite(body, Rules(case=every_branch, repeat=_written_out).then(SIMPLIFY))
+        as_selects = partial(_as_selects, sum(x.size for x in op.results))
+        body = rewrite(body, Rules(case=as_selects, repeat=_written_out).then(SIMPLIFY))
     body = without_idle_guards(body, count)
     outside = dict(zip(body.parameters[1 + carried :], operands[carried:], strict=True))
     invariants, invariant_ops = set(outside), []
