@@ -12,7 +12,7 @@ from jax_npu import _doctor, _selftest
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m jax_npu")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("doctor", help="print versions, the runtime, its devices and the cache")
+    commands.add_parser("doctor", help="print what was found, and try to link and run a kernel")
     selftest = commands.add_parser("selftest", help="compare the npu with the CPU")
     selftest.add_argument(
         "only", nargs="?", default="", help="run the checks with this in their name"

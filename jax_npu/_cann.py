@@ -15,11 +15,9 @@ DEFAULT_ROOTS = (
     "~/Ascend/ascend-toolkit/latest",
 )
 
-# Each release brings its own kernel compiler, which gets some valid kernels wrong without a word.
-# Ours are written around the faults of the one in 9.1, and that of 9.0 is close to it.
+# Our kernels name the device library to link, which the `hivmc` of 8.5 cannot be told.
 SUPPORTED_VERSIONS = "9.1, or another 9.x"
 _OLDEST, _TOO_NEW = (9, 0), (10, 0)
-_CHECKED_VERSION = re.compile(r"9\.1(\.\d+)*")
 
 REMEDY = (
     f"Install the CANN toolkit and its operator package ({SUPPORTED_VERSIONS}) and source its"
@@ -46,20 +44,9 @@ _VERSION_FILES = (
 
 @dataclass(frozen=True)
 class Installation:
-    """`version` is None if no file states it; an old release then fails for lack of a symbol."""
-
     root: Path
-    version: str | None
+    version: str
     libraries: tuple[Path, ...]
-
-    def caveat(self) -> str | None:
-        """Why this release may misbehave, if it is not the one that we were written against."""
-        if self.version is None or _CHECKED_VERSION.fullmatch(self.version):
-            return None
-        return (
-            f"jax-npu was written against the kernel compiler and operators of CANN 9.1, and those"
-            f" of CANN {self.version} differ. Run `python -m jax_npu selftest` first."
-        )
 
 
 def cards() -> list[Path]:
@@ -82,14 +69,14 @@ def find_installation() -> Installation:
     raise RuntimeError(f"CANN was not found in {' or '.join(map(str, roots))}. {REMEDY}")
 
 
-def _supported_version(root: Path) -> str | None:
+def _supported_version(root: Path) -> str:
     for path in (path for pattern in _VERSION_FILES for path in root.glob(pattern)):
         text = path.read_text(errors="replace")
         if found := re.search(r"(?im)^version=((\d+)\.(\d+)\S*)", text):
             if not _OLDEST <= (int(found[2]), int(found[3])) < _TOO_NEW:
-                raise RuntimeError(
-                    f"CANN {found[1]} at {root} is not supported: its kernel compiler is too far"
-                    f" from the one that our kernels are written for. {REMEDY}"
-                )
+                raise RuntimeError(f"CANN {found[1]} at {root} is not supported. {REMEDY}")
             return found[1]
-    return None
+    raise RuntimeError(
+        f"CANN at {root} does not say which release it is: none of {', '.join(_VERSION_FILES)}"
+        f" has a line such as version=9.1.0. {REMEDY}"
+    )

@@ -30,6 +30,7 @@ def report() -> bool:
         "devices": _devices,
         "default": lambda: str(jax.default_backend()),
         "kernel cache": _cache,
+        "last step": _last_step,
         "first kernel": _first_kernel,
     }
     problems: list[str] = []
@@ -54,7 +55,7 @@ def _choice() -> str:
     if not uses_cann:
         return f"the simulator, because {reason}"
     cann = _cann.find_installation()
-    return f"CANN {cann.version or 'of unknown version'} at {cann.root}, because {reason}"
+    return f"CANN {cann.version} at {cann.root}, because {reason}"
 
 
 def _devices() -> str:
@@ -71,6 +72,31 @@ def _cache() -> str:
 
     cache = DiskCache(Settings.from_environment().cache_dir)
     return f"{cache.directory}, {cache.size() / 2**20:.1f} of {cache.limit / 2**20:.0f} MiB used"
+
+
+def _last_step() -> str:
+    """Makes a binary of each kind, since each links another part of Huawei's device library."""
+    from stablehlo_lowering.toolchain import KernelCompiler
+
+    runtime = _runtime.start()
+    compiler = KernelCompiler(runtime.compiler_target, runtime.last_step(), cache_dir=None)
+    kernels = [compiler.submit(_sample(kind)) for kind in ("vector", "cube", "mixed")]
+    kinds = ", ".join(kernel.result().kind for kernel in kernels)
+    tool = "CANN's hivmc linked" if runtime.cann else "the simulator assembled"
+    return f"{tool} a kernel of each kind: {kinds}"
+
+
+def _sample(kind: str) -> str:
+    from stablehlo_lowering.codegen.builder import KernelBuilder
+
+    k = KernelBuilder(_runtime.start().target())
+    tile = k.buffer("in", "f32").load(0, (32, 32), (32, 1))
+    if kind != "vector":
+        tile = k.dot(tile, tile)
+    if kind != "cube":
+        tile = tile.exp()
+    k.buffer("out", "f32").store(tile, 0, (32, 1))
+    return k.finish(kind).text
 
 
 def _first_kernel() -> str:

@@ -10,7 +10,6 @@ import hashlib
 import os
 import re
 import tempfile
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -43,7 +42,7 @@ class Runtime:
     @functools.cached_property
     def build(self) -> str:
         """Names all the code that makes a program. Only the same build may load one."""
-        host = f"CANN {self.cann.version or self.cann.root}" if self.cann else "its simulator"
+        host = f"CANN {self.cann.version}" if self.cann else "its simulator"
         digest = hashlib.sha256(_wheel_version("ascendnpu-ir").encode())
         root = Path(ascend_simulator.__file__).parents[1]
         for package in ("stablehlo_lowering", "ascend_simulator/assembler"):
@@ -135,8 +134,6 @@ def _start_simulator(settings: Settings) -> Runtime:
 
 def _start_cann(settings: Settings, reason: str) -> Runtime:
     cann = _cann.find_installation()
-    if caveat := cann.caveat():
-        warnings.warn(caveat, stacklevel=1)
     if settings.deterministic:
         os.environ.setdefault("HCCL_DETERMINISTIC", "true")
     try:

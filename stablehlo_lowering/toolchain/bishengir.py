@@ -7,9 +7,6 @@ import os
 import re
 import signal
 import subprocess
-import tempfile
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from stablehlo_lowering.toolchain.errors import (
@@ -17,8 +14,8 @@ from stablehlo_lowering.toolchain.errors import (
     CompilerFailure,
     CompilerMissing,
     Rejection,
-    ToolchainFault,
 )
+from stablehlo_lowering.toolchain.processes import LONGEST_DIAGNOSTIC, Tool
 
 FLAGS = (
     "--enable-hfusion-compile=true",
@@ -33,7 +30,14 @@ FLAGS = (
     "--tile-mix-cube-loop=1",
     "--mlir-disable-threading",  # There is already one process for each core.
 )
-REINSTALL = "run `pip install --force-reinstall ascendnpu-ir==1.2.0`"
+OUTPUT_FLAGS = (
+    "--save-temps=.",
+    "--mlir-print-op-generic",
+    "--disable-symbolication",
+    "--hivmc-version=0.2.0",  # From this version on, the IR names the device library to link.
+)
+PINNED_VERSION = "1.2.0"
+REINSTALL = f"run `pip install --force-reinstall ascendnpu-ir=={PINNED_VERSION}`"
 
 _OWN_FLAG = re.compile(r"^// flag: (--\S+)$", re.MULTILINE)
 _OVERFLOW = re.compile(r"\b(ub|cbuf|cc) overflow, requires (\d+) bits while (\d+) bits available")
@@ -52,22 +56,6 @@ _CRASHES = (
     signal.SIGFPE,
     signal.SIGTRAP,
 )
-_LONGEST_DIAGNOSTIC, _LONGEST_LINE = 2000, 300
-
-
-@dataclass(frozen=True)
-class Invocation:
-    """One way to run the compiler. `products` name the files that it leaves if it succeeds.
-
-    One that `makes_binary` only gets kernels that have passed, so no failure is the kernel's.
-    """
-
-    executable: Path
-    flags: Sequence[str]
-    environment: Mapping[str, str]
-    products: Sequence[str]
-    remedy: str
-    makes_binary: bool = False
 
 
 @functools.cache
@@ -88,98 +76,33 @@ def wheel_version() -> str:
     return importlib.metadata.version("ascendnpu-ir")
 
 
-def to_final_ir() -> Invocation:
-    """The wheel's compiler, run as far as the IR that `hivmc` would receive."""
-    environment = {
-        # With no `hivmc` in sight, the verdict is the same on every machine.
-        "PATH": os.devnull,
-        "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", ""),
-        # A tenth of a short run goes to growing the heap a page at a time.
-        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=16777216",
-    }
-    flags = ("--mlir-print-op-generic", "--disable-symbolication", "--save-temps=.")
-    return Invocation(wheel_executable(), flags, environment, ["module.hivm.opt.mlir"], REINSTALL)
-
-
 def _flags_for(text: str) -> list[str]:
     """A kernel may replace any of ours, in comments of the form `// flag: --name=value`."""
     return list({x.partition("=")[0]: x for x in (*FLAGS, *_OWN_FLAG.findall(text))}.values())
 
 
-def run(invocation: Invocation, text: str, soc: str, timeout: float) -> list[bytes]:
-    """Compiles `text` in a folder of its own, and returns the invocation's products."""
-    arguments = ["kernel.mlir", f"--target={soc}", *_flags_for(text), *invocation.flags]
-    arguments += ["-o", "kernel.o"]
+def lower(text: str, soc: str, timeout: float) -> str:
+    """The kernel's final IR: what `hivmc` takes, in generic form."""
+    environment = {
+        # With no `hivmc` in sight, the IR is the same on every machine.
+        "PATH": os.devnull,
+        "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", ""),
+        # A tenth of a short run goes to growing the heap a page at a time.
+        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=16777216",
+    }
+    tool = Tool(wheel_executable(), environment, "module.hivm.opt.mlir", REINSTALL)
     try:
-        with tempfile.TemporaryDirectory(prefix="jax-npu-") as folder:
-            Path(folder, "kernel.mlir").write_text(text)
-            status, log = _communicate(invocation, arguments, folder, timeout)
-            paths = [Path(folder, name) for name in invocation.products]
-            products = [path.read_bytes() if path.exists() else b"" for path in paths]
-    except OSError as error:
-        raise ToolchainFault(f"bishengir-compile could not be run: {error}") from error
+        outcome = tool.run(text, [f"--target={soc}", *_flags_for(text), *OUTPUT_FLAGS], timeout)
     except subprocess.TimeoutExpired:
-        kind = ToolchainFault if invocation.makes_binary else CompilerFailure
-        raise kind(f"{invocation.executable} timed out after {timeout:g} s") from None
+        raise CompilerFailure(f"{tool.executable} timed out after {timeout:g} s") from None
 
-    if invocation.makes_binary:
-        # A link that fails leaves its input behind, under the product's name.
-        if status == 0 and all(products):
-            return products
-        raise _fault(invocation, status, log)
+    status, log = outcome.status, outcome.log
     if _MACHINE_TROUBLE.search(log) or (status < 0 and -status not in _CRASHES):
-        raise _fault(invocation, status, log)
+        raise tool.fault(outcome)
     # Without `hivmc` the status is 1 for good and bad kernels alike.
-    if status >= 0 and all(products):
-        return products
-    raise _diagnose(status, log) or _fault(invocation, status, log)
-
-
-def _communicate(
-    invocation: Invocation, arguments: list[str], folder: str, timeout: float
-) -> tuple[int, str]:
-    try:
-        process = subprocess.Popen(
-            [invocation.executable, *arguments],
-            cwd=folder,
-            env={**invocation.environment, "TMPDIR": folder},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            process_group=0,  # So that a time-out also ends `hivmc`.
-        )
-    except (FileNotFoundError, PermissionError) as error:
-        raise CompilerMissing(
-            f"Huawei's kernel compiler {invocation.executable} cannot be started "
-            f"({error.strerror}): {invocation.remedy}"
-        ) from None
-    with process:
-        try:
-            log, _ = process.communicate(timeout=timeout)
-        except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)
-            raise
-    return process.returncode, log.decode(errors="replace")
-
-
-def _fault(invocation: Invocation, status: int, log: str) -> ToolchainFault:
-    # Each tool words its errors differently, so no line is dropped. But a dump of IR may be long,
-    # so those that speak of an error go first.
-    lines = sorted(log.strip().splitlines(), key=lambda line: "error" not in line.lower())
-    detail = (
-        "\n".join(dict.fromkeys(line[:_LONGEST_LINE] for line in lines))[:_LONGEST_DIAGNOSTIC]
-        or "no diagnostic"
-    )
-    products = " and ".join(invocation.products)
-    ending = (
-        f"was stopped ({signal.strsignal(-status)})"
-        if status < 0
-        else f"ended with status {status}"
-    )
-    return ToolchainFault(
-        f"{invocation.executable} {ending} and made no usable {products}: {detail}\n"
-        f"If the machine has memory and disk space to spare, {invocation.remedy}"
-    )
+    if status >= 0 and outcome.product:
+        return outcome.product.decode()
+    raise _diagnose(status, log) or tool.fault(outcome)
 
 
 def _diagnose(status: int, log: str) -> Exception | None:
@@ -189,7 +112,7 @@ def _diagnose(status: int, log: str) -> Exception | None:
         needed, available, memory = min(x for x in overflows if x[2] == overflows[-1][2])
         return BufferOverflow(needed // 8, available // 8, memory)
     diagnostics = dict.fromkeys(_DIAGNOSTIC.findall(log))
-    detail = ("; ".join(diagnostics) or log.strip() or "no diagnostic")[:_LONGEST_DIAGNOSTIC]
+    detail = ("; ".join(diagnostics) or log.strip() or "no diagnostic")[:LONGEST_DIAGNOSTIC]
     if status < 0:
         return CompilerFailure(f"bishengir-compile crashed ({signal.strsignal(-status)}): {detail}")
     if diagnostics:

@@ -1,4 +1,4 @@
-"""Refuses final IR that could not become a binary, much of which the compiler lets through."""
+"""Refuses final IR that could not become a right binary, much of which the tools let through."""
 
 import functools
 import mmap
@@ -23,10 +23,16 @@ _UNLOWERED = re.compile(
     r"|math\.(?!abs[fi]$|sqrt$).*"
 )
 _FLOAT64 = re.compile(r"f64\b(?<=[ (<x]f64)(?!\")")
+# hivmc selects only the address, and takes the offset, sizes and strides of the first choice.
+_SELECT_OF_VIEWS = re.compile(r'"arith.select"\(.* -> (memref<.*\?.*)')
 _DECLARATION = re.compile(r'sym_name = "(\w+)", sym_visibility = "private"}> \({\s*}\)')
 
 _HOST_FUNCTION = r'sym_name = "(\w+)_infer_{}_function"}}> \({{\s*[^\n]*value = (\d+)'
-KINDS: dict[int, KernelKind] = {10: "vector", 20: "cube", 32: "mixed"}  # By the vendor's task type.
+_KINDS: dict[int, KernelKind] = {
+    10: "vector",
+    20: "cube",
+    32: "mixed",
+}  # By the vendor's task type.
 
 _LIBRARY_PARTS = ("aiv", "aic", "mix.aiv", "mix.aic")  # The files that hivmc is told to link.
 _STRING_TABLE_BLOCK, _SYMBOL_TABLE_BLOCK = 23, 25
@@ -50,6 +56,9 @@ def check(final_ir: str) -> None:
     if leftovers:
         raise Rejection(f"bishengir-compile did not lower {', '.join(leftovers)}")
 
+    if select := _SELECT_OF_VIEWS.search(final_ir):
+        raise Rejection(f"hivmc would get a select of {select[1]} wrong, as its layout varies")
+
     called = _DECLARATION.findall(final_ir)
     if missing := [name for name in called if f"_mlir_ciface_{name}".encode() not in _library()]:
         raise Rejection(f"Huawei's device library has no {', '.join(missing)}")
@@ -66,10 +75,10 @@ class Needs(NamedTuple):
 def needs(final_ir: str) -> Needs:
     """Reads the constants that the compiler's host functions return."""
     task = re.search(_HOST_FUNCTION.format("task_type"), final_ir)
-    if task is None or int(task[2]) not in KINDS:
+    if task is None or int(task[2]) not in _KINDS:
         raise Rejection("bishengir-compile did not say which cores the kernel needs")
     workspace = re.search(_HOST_FUNCTION.format("workspace_shape"), final_ir)
-    return Needs(task[1], KINDS[int(task[2])], int(workspace[2]) if workspace else 0)
+    return Needs(task[1], _KINDS[int(task[2])], int(workspace[2]) if workspace else 0)
 
 
 @functools.cache

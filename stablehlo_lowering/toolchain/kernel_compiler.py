@@ -17,7 +17,7 @@ from stablehlo_lowering.toolchain.errors import BufferOverflow, CompilerMissing,
 from stablehlo_lowering.toolchain.last_step import LastStep
 
 _REMEMBERED_KERNELS = 4096
-_VERDICT_FORMAT = 2  # Raise it when the encoding, or what `final_ir.check` refuses, changes.
+_VERDICT_FORMAT = 3  # Raise it when the encoding, or what `final_ir.check` refuses, changes.
 
 # What depends only on the kernel's text, and is therefore worth keeping. A crash or a time-out may
 # be the machine's doing.
@@ -83,7 +83,7 @@ class KernelCompiler:
     @functools.cached_property
     def _identity(self) -> bytes:
         """All that a verdict depends on besides the text."""
-        flags = (*bishengir.FLAGS, *bishengir.to_final_ir().flags)
+        flags = (*bishengir.FLAGS, *bishengir.OUTPUT_FLAGS)
         versions = (_VERDICT_FORMAT, bishengir.wheel_version(), self._last_step.version)
         return repr((self.soc, flags, versions)).encode()
 
@@ -113,17 +113,15 @@ class KernelCompiler:
             future.set_exception(error)
 
     def _compile(self, text: str) -> Verdict:
-        def run(invocation: bishengir.Invocation) -> list[bytes]:
-            with self._lock:
-                self.processes_started += 1
-            return bishengir.run(invocation, text, self.soc, self._timeout)
-
+        with self._lock:
+            self.processes_started += 1
         try:
-            lowered = run(bishengir.to_final_ir())[0].decode()
+            lowered = bishengir.lower(text, self.soc, self._timeout)
             final_ir.check(lowered)
-            return self._last_step.finish(lowered, run)
+            name, kind, workspace_size = final_ir.needs(lowered)
         except (BufferOverflow, Rejection) as verdict:
             return verdict
+        return Kernel(name, self._last_step.finish(lowered, self._timeout), kind, workspace_size)
 
 
 def _resolve(future: Future[Kernel], verdict: Verdict) -> None:

@@ -1,20 +1,16 @@
-"""The step that differs between a card and the simulator: making the binary."""
+"""The step that differs between a card and the simulator: making a binary of the final IR."""
 
-import ctypes
 import os
 import shutil
-import tempfile
+import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from stablehlo_lowering.program import Kernel
-from stablehlo_lowering.toolchain.bishengir import Invocation
+from stablehlo_lowering.toolchain import bishengir
 from stablehlo_lowering.toolchain.errors import CompilerMissing, ToolchainFault
-from stablehlo_lowering.toolchain.final_ir import KINDS, needs
-
-Recompile = Callable[[Invocation], list[bytes]]
+from stablehlo_lowering.toolchain.processes import Tool
 
 
 class LastStep(Protocol):
@@ -22,80 +18,78 @@ class LastStep(Protocol):
     def version(self) -> int | str:
         """Changes whenever the binaries would."""
 
-    def finish(self, final_ir: str, recompile: Recompile) -> Kernel:
-        """The binary of a kernel that passed. `recompile` gives its text to another compiler."""
+    def finish(self, final_ir: str, timeout: float) -> bytes:
+        """The binary of final IR, in generic form, that has passed `final_ir.check`."""
 
 
 @dataclass(frozen=True)
 class Assembler:
-    """Hands the final IR, in generic form, to a function."""
+    """Hands the final IR to a function."""
 
     assemble: Callable[[str], bytes]
     version: int | str
 
-    def finish(self, final_ir: str, recompile: Recompile) -> Kernel:
-        name, kind, workspace_size = needs(final_ir)
-        return Kernel(name, self.assemble(final_ir), kind, workspace_size)
+    def finish(self, final_ir: str, timeout: float) -> bytes:
+        return self.assemble(final_ir)
 
 
 class Hivmc:
-    """Makes a device binary with the `bishengir-compile` and `hivmc` of a CANN installation.
+    """Hands the final IR to the `hivmc` of a CANN installation, which runs `bisheng` and `ld.lld`.
 
-    The kernel is compiled again from its text, because `hivmc` and the device library that it links
-    must come from the same release as the compiler in front of them.
+    CANN's own `bishengir-compile` is never used, since each release gets other kernels wrong. Nor
+    is its device library, whose routines take other arguments: the IR names the one to link.
     """
 
     _FOLDERS = ("tools/bishengir/bin", "compiler/bishengir/bin", "bin")
     _BACK_END_FOLDER = "tools/bisheng_compiler/bin"
-    _FORMAT = 2  # Raise it when binaries that were cached can no longer be trusted.
+    # What the pinned compiler itself passes to a `hivmc` of any version. With `--target`, newer
+    # ones would take the passes of another chip.
+    _FLAGS = (
+        "--enable-triton-kernel-compile=true",
+        "--enable-static-bare-ptr=true",
+        "--enable-bin-relocation=true",
+    )
     _REMEDY = "install the whole CANN toolkit, and source its set_env.sh"
+    _LINK_REMEDY = (
+        f"{_REMEDY}. If it is whole, this release cannot link the kernels of ascendnpu-ir"
+        f" {bishengir.PINNED_VERSION}: use CANN 9.1, whose tools are of that release"
+    )
 
     def __init__(self, cann_root: Path) -> None:
         self._root = cann_root.absolute()
-        self._path = os.pathsep.join(str(self._root / folder) for folder in self._FOLDERS)
+
+    @property
+    def executable(self) -> Path:
+        folders = os.pathsep.join(str(self._root / folder) for folder in self._FOLDERS)
+        if found := shutil.which("hivmc", path=folders):
+            return Path(found)
+        raise CompilerMissing(f"CANN at {self._root} has no hivmc: {self._REMEDY}")
 
     @property
     def version(self) -> str:
-        tools = [self._find(name).resolve() for name in ("bishengir-compile", "hivmc")]
-        files = [(str(tool), tool.stat().st_size, tool.stat().st_mtime_ns) for tool in tools]
-        return repr((self._FORMAT, files))
+        file = self.executable.resolve()
+        return repr((self._FLAGS, str(file), file.stat().st_size, file.stat().st_mtime_ns))
 
-    def finish(self, final_ir: str, recompile: Recompile) -> Kernel:
-        environment = {**os.environ, "PATH": os.pathsep.join([self._path, *os.get_exec_path()])}
+    def finish(self, final_ir: str, timeout: float) -> bytes:
+        if (installed := bishengir.wheel_version()) != bishengir.PINNED_VERSION:
+            raise CompilerMissing(
+                f"Kernels for a card are only proved with ascendnpu-ir {bishengir.PINNED_VERSION},"
+                f" but {installed} is installed: {bishengir.REINSTALL}"
+            )
+        tool = Tool(self.executable, self._environment(), "kernel.o", self._LINK_REMEDY)
+        try:
+            outcome = tool.run(final_ir, self._FLAGS, timeout)
+        except subprocess.TimeoutExpired:
+            raise ToolchainFault(f"{tool.executable} timed out after {timeout:g} s") from None
+        # A link that fails leaves its input behind, under the product's name.
+        if outcome.status != 0 or not outcome.product:
+            raise tool.fault(outcome)
+        return outcome.product
+
+    def _environment(self) -> dict[str, str]:
+        folders = [str(self._root / folder) for folder in self._FOLDERS]
+        environment = {**os.environ, "PATH": os.pathsep.join([*folders, *os.get_exec_path()])}
         # Where `hivmc` looks for `bisheng` and `ld.lld`, before it tries the PATH.
         if (back_end := self._root / self._BACK_END_FOLDER).is_dir():
             environment.setdefault("BISHENG_INSTALL_PATH", str(back_end))
-        executable = self._find("bishengir-compile")
-        name, kind, _ = needs(final_ir)
-        products = ["kernel.o"] if kind == "vector" else ["kernel.o", "libkernel.so"]
-        binary, *host_library = recompile(
-            Invocation(executable, (), environment, products, self._REMEDY, makes_binary=True)
-        )
-        return (
-            self._described(name, binary, *host_library) if host_library else Kernel(name, binary)
-        )
-
-    def _described(self, name: str, binary: bytes, host_library: bytes) -> Kernel:
-        """Asks the library that came with the binary, as releases plan workspaces differently."""
-        try:
-            with tempfile.NamedTemporaryFile(prefix=f"jax-npu-{name}-", suffix=".so") as file:
-                file.write(host_library)
-                file.flush()
-                library = ctypes.CDLL(file.name)
-            task_type = library[f"{name}_infer_task_type_function"]
-            task_type.restype = ctypes.c_int8
-            kind = KINDS[task_type()]
-        except (OSError, AttributeError, KeyError) as error:
-            raise ToolchainFault(
-                f"CANN's libkernel.so does not say how to launch {name} ({error}): {self._REMEDY}"
-            ) from error
-        workspace_size = getattr(library, f"{name}_infer_workspace_shape_function", None)
-        if workspace_size is None:
-            return Kernel(name, binary, kind)
-        workspace_size.restype = ctypes.c_int64
-        return Kernel(name, binary, kind, workspace_size())
-
-    def _find(self, tool: str) -> Path:
-        if found := shutil.which(tool, path=self._path):
-            return Path(found)
-        raise CompilerMissing(f"CANN at {self._root} has no {tool}: {self._REMEDY}")
+        return environment

@@ -1,22 +1,19 @@
 """The card's path, with the simulator laid out as an installation of CANN."""
 
+import re
 import sys
 
 import pytest
 
 import ascend_simulator
 from jax_npu import _cann
-from stablehlo_lowering.toolchain import bishengir
 from tests.scripts import finish, run_script, start_script
 
 HIVMC = f"""#!{sys.executable}
-import pathlib, subprocess, sys
+import pathlib, sys
 from ascend_simulator import assemble
-if sys.argv[1] != "--version":
-    command = [{str(bishengir.wheel_root() / "bin" / "bishengir-opt")!r}, "--mlir-print-op-generic"]
-    final_ir = subprocess.check_output([*command, sys.argv[1]], text=True)
-    pathlib.Path(sys.argv[-1]).write_bytes(assemble(final_ir))
-    pathlib.Path(__file__).with_name("was_run").touch()
+pathlib.Path(sys.argv[-1]).write_bytes(assemble(pathlib.Path(sys.argv[1]).read_text()))
+pathlib.Path(__file__).with_name("was_run").touch()
 """
 
 
@@ -26,7 +23,6 @@ def install(root, version="9.1.0", libraries=("libacl_rt.so", "libhccl.so", "lib
     for name in libraries:
         (root / "lib64" / name).symlink_to(ascend_simulator.library_path())
     (root / "aarch64-linux/ascend_toolkit_install.info").write_text(f"version={version}\n")
-    (root / "bin/bishengir-compile").symlink_to(bishengir.wheel_executable())
     (root / "bin/hivmc").write_text(HIVMC)
     (root / "bin/hivmc").chmod(0o755)
     return root
@@ -59,6 +55,20 @@ def test_a_model_trains_through_cann_and_hivmc(tmp_path):
     assert (root / "bin/was_run").exists()
 
 
+def test_doctor_links_every_kind_of_kernel_and_names_the_remedy(tmp_path):
+    root = install(tmp_path, "9.2.0")
+    doctor = "from jax_npu.__main__ import main; sys.exit(main(['doctor']))"
+    variables = as_card(root, JAX_NPU_CACHE_DIR=tmp_path / "cache")
+    assert "hivmc linked a kernel of each kind: vector, cube, mixed" in run_script(
+        doctor, **variables
+    )
+
+    refusal = "if '<MIX>' in open(sys.argv[1]).read(): sys.exit('error: Invalid record')\n"
+    (root / "bin/hivmc").write_text(HIVMC + refusal)
+    report = finish(start_script(doctor, **variables), status=1)
+    assert re.search(r"last step: +PROBLEM: .*Invalid record\n.*use CANN 9\.1", report)
+
+
 def test_a_library_that_cannot_load_stops_jax_and_names_the_fix(tmp_path):
     root = install(tmp_path, libraries=())
     (root / "lib64/libascendcl.so").write_text("not a library")
@@ -86,9 +96,18 @@ def test_other_versions_are_refused_by_name(monkeypatch, tmp_path, version):
 
 
 @pytest.mark.parametrize("version", ["9.0.0", "9.1.0-beta.1", "9.1.0", "9.2.0"])
-def test_any_9_is_admitted_but_only_9_1_without_a_warning(monkeypatch, tmp_path, version):
+def test_any_9_is_admitted(monkeypatch, tmp_path, version):
     monkeypatch.setenv("ASCEND_HOME_PATH", str(install(tmp_path, version)))
-    assert ("selftest" in (_cann.find_installation().caveat() or "")) == (version != "9.1.0")
+    assert _cann.find_installation().version == version
+
+
+@pytest.mark.parametrize("has_file", [False, True])
+def test_an_unknown_release_is_refused(monkeypatch, tmp_path, has_file):
+    monkeypatch.setenv("ASCEND_HOME_PATH", str(install(tmp_path, "unknown")))
+    if not has_file:
+        (tmp_path / "aarch64-linux/ascend_toolkit_install.info").unlink()
+    with pytest.raises(RuntimeError, match=r"does not say which release.*version\.info.*Install"):
+        _cann.find_installation()
 
 
 def test_cann_is_sought_in_its_default_places(monkeypatch, tmp_path):

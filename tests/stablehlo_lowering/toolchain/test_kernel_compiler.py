@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import stat
 import tempfile
+from contextlib import nullcontext
 
 import pytest
 
@@ -126,6 +127,24 @@ def test_a_call_that_would_not_link_is_refused():
 
 
 @pytest.mark.parametrize(
+    ("view", "is_refused"),
+    [
+        ("8xf32", False),
+        ("8xf32, strided<[2], offset: 8>", False),
+        ("?xf32", True),
+        ("8xf32, strided<[?]>", True),
+        ("8xf32, strided<[1], offset: ?>", True),
+    ],
+)
+def test_a_select_of_views_is_refused_if_their_layouts_may_differ(view, is_refused):
+    memref = f"memref<{view}, #hivm.address_space<ub>>"
+    select = f'%s = "arith.select"(%c, %a, %b) : (i1, {memref}, {memref}) -> {memref}\n'
+    lowered = new_compiler().submit(exp_tile()).result().binary.decode()
+    with pytest.raises(CompilerFailure, match="select") if is_refused else nullcontext():
+        final_ir.check(select + lowered)
+
+
+@pytest.mark.parametrize(
     ("behaviour", "error", "message"),
     [
         ("kill -SEGV $$", CompilerFailure, r"crashed \(Segmentation fault\)"),
@@ -163,15 +182,25 @@ def test_a_missing_temporary_folder_is_not_the_kernels_fault(tmp_path, monkeypat
 
 
 def fake_cann(root, hivmc):
-    """Huawei's real compiler, in front of a script that gets the output's name in `$out`."""
-    script(root / "bin" / "hivmc", f'[ "$1" = --version ] && exit; for out; do :; done; {hivmc}')
-    (root / "bin" / "bishengir-compile").symlink_to(bishengir.wheel_executable())
+    """`hivmc` is a script that gets the output's name in `$out`. CANN's compiler must not run."""
+    script(root / "bin" / "hivmc", f"for out; do :; done; {hivmc}")
+    script(root / "bin" / "bishengir-compile", "exit 1")
     return Hivmc(root)
 
 
-def test_on_a_card_the_binary_is_what_hivmc_writes(tmp_path):
-    cann = fake_cann(tmp_path / "cann with spaces", 'grep -c "call @vexp" "$1" > "$out"')
-    assert new_compiler(last_step=cann).submit(exp_tile()).result().binary == b"1\n"
+def test_hivmc_gets_the_very_ir_that_the_simulator_gets(tmp_path):
+    cann = fake_cann(tmp_path / "cann with spaces", 'cp "$1" "$out"')
+    on_a_card = new_compiler(last_step=cann).submit(exp_tile()).result()
+    assert on_a_card == new_compiler().submit(exp_tile()).result()
+    library = (bishengir.wheel_root() / "lib/meta_op.aiv.bc").resolve()
+    assert f'aiv_bitcode<"{library}">' in on_a_card.binary.decode()
+
+
+def test_a_card_takes_no_compiler_but_the_pinned_one(tmp_path, monkeypatch):
+    assert bishengir.wheel_version() == bishengir.PINNED_VERSION
+    monkeypatch.setattr(bishengir, "wheel_version", lambda: "2.0.0")
+    with pytest.raises(CompilerMissing, match=r"2\.0\.0 is installed.*pip install"):
+        new_compiler(last_step=fake_cann(tmp_path, 'cp "$1" "$out"')).submit(exp_tile()).result()
 
 
 @pytest.mark.parametrize(
@@ -181,8 +210,9 @@ def test_on_a_card_the_binary_is_what_hivmc_writes(tmp_path):
         ('echo "[ERROR] no bisheng"; echo "error: Failed to compile"; exit 1', "no bisheng"),
         ('echo "error: ub overflow, requires 16 bits while 8 bits available"; exit 1', "overflow"),
         (': > "$out"; exit 0', "no usable kernel.o"),
+        ("echo error: Invalid record; exit 1", "cannot link .* use CANN 9.1"),
     ],
-    ids=["link", "back_end", "overflow", "empty"],
+    ids=["link", "back_end", "overflow", "empty", "other_release"],
 )
 def test_a_failed_last_step_gives_its_cause_and_is_forgotten(tmp_path, failure, message):
     repaired = tmp_path / "repaired"
@@ -209,7 +239,7 @@ def test_hivmc_is_shown_the_back_end_unless_the_user_chose_one(tmp_path, monkeyp
 
 
 def test_cann_without_its_compiler_names_the_fix(tmp_path):
-    with pytest.raises(CompilerMissing, match=r"has no bishengir-compile.*CANN toolkit"):
+    with pytest.raises(CompilerMissing, match=r"has no hivmc.*CANN toolkit"):
         new_compiler(last_step=Hivmc(tmp_path)).submit(exp_tile()).result()
 
 
