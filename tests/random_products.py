@@ -85,6 +85,10 @@ class Factor:
         return tile.transpose((1, 0)) if self.is_transposed else tile
 
 
+def added(tiles):
+    return sum(tiles[1:], tiles[0])
+
+
 def check(seed):
     random = np.random.default_rng(seed)
 
@@ -106,13 +110,14 @@ def check(seed):
             random.integers(-3, 4, (tasks + 3, *lengths[i : i + 2])).astype(DTYPES[element])
         ]
     )
+    copies = 2 if seed % 4 == 2 else 1  # How many products share the left factor.
     total_type = "i32" if element == "i8" else "f32"
     out_type = {"narrow": ("bf16", "i16"), "wrap": ("f16", "i8")}.get(ending, ("f32", "i32"))
     out_type = out_type[element == "i8"]
     # Padding is part of a tile, so it must reach the result.
     kept = [m if left.pad is not None else lengths[0], n if right.pad is not None else lengths[2]]
     description = f"{seed}: {element} {shape} {lengths} {forms} {loop} x{steps} {ending}"
-    description += f" {left.is_transposed} {right.is_transposed} {tasks} tasks"
+    description += f" {left.is_transposed} {right.is_transposed} {tasks} tasks, {copies} copies"
 
     k = KernelBuilder(TARGET)
     at_launch = pick([True, False])
@@ -121,9 +126,11 @@ def check(seed):
 
     def task(t):
         def factors(i):
-            return left.tile(k, element, extent[:2], t + i), right.tile(
-                k, element, extent[1:], t + i
-            )
+            a = left.tile(k, element, extent[:2], t + i)
+            return [(a, right.tile(k, element, extent[1:], t + i)) for _ in range(copies)]
+
+        def product(i):
+            return added([k.dot(*pair) for pair in factors(i)])
 
         def finish(total):
             if ending == "bias":
@@ -141,24 +148,24 @@ def check(seed):
                 out.store(tile, t * (m * n), (n, 1), kept)
 
         if loop == "none":
-            finish(k.dot(*factors(0)))
+            finish(product(0))
         elif loop == "carried":
             zeros = k.constant(0, total_type).splat((m, n))
-            finish(*k.loop(0, count, lambda i, x: [x + k.dot(*factors(i))], [zeros]))
+            finish(*k.loop(0, count, lambda i, x: [x + product(i)], [zeros]))
         elif loop == "conditional":
 
             def step(i):
                 with k.when(i.eq(1)):
-                    finish(k.dot(*factors(i)))
+                    finish(product(i))
 
             k.loop(0, count, step)
         else:
-            finish(*k.sum_of_dots(0, count, lambda i: [factors(i)], at_least_once=loop != "sum"))
+            finish(added(k.sum_of_dots(0, count, factors, at_least_once=loop != "sum")))
 
     pick([k.spread, k.deal])(tasks, task)
 
     taken = {"conditional": range(1, min(steps, 2)), "sum at least once": range(max(steps, 1))}
-    products = left.padded() @ right.padded()
+    products = copies * left.padded() @ right.padded()
     expected = sum(
         (products[i : i + tasks] for i in taken.get(loop, range(steps))), 0 * products[3:]
     )

@@ -7,7 +7,7 @@ from ascend_simulator.assembler.translate import translate
 __all__ = ["ASSEMBLER_VERSION", "AssemblyError", "assemble"]
 
 # Part of the kernel cache's key: raise it whenever some kernel's binary would change.
-ASSEMBLER_VERSION = 2
+ASSEMBLER_VERSION = 3
 
 
 def assemble(final_ir: str) -> bytes:

@@ -76,6 +76,15 @@ def wrap(number: int, bits: int) -> int:
     return (number + half) % (2 * half) - half
 
 
+def _may_fault(opcode: str, inputs: tuple[Value, ...], bits: int) -> bool:
+    """Whether hivmc leaves the result undefined for some values of the registers."""
+    if opcode.startswith("shift"):
+        return not (isinstance(inputs[1], int) and 0 <= inputs[1] < bits)
+    if "divide" in opcode or "remainder" in opcode:
+        return not (isinstance(inputs[1], int) and inputs[1] > 0)
+    return opcode in ("to_signed", "to_unsigned")
+
+
 class Code:
     def __init__(self) -> None:
         self._scopes = [_Scope(conditional=True)]
@@ -128,7 +137,8 @@ class Code:
                 return scope.known[key]
         needed = max((x.depth for x in inputs if isinstance(x, Register)), default=0)
         depth = len(self._scopes) - 1
-        while depth > needed and not self._scopes[depth].conditional:
+        may_fault = _may_fault(opcode, inputs, bits)  # Then a loop with no trips must spare it.
+        while depth > needed and not self._scopes[depth].conditional and not may_fault:
             depth -= 1
         scope = self._scopes[depth]
         result = scope.known[key] = Register(depth)

@@ -57,6 +57,10 @@ class _Steps:
 
 def lower_call(code: Code, symbol: str, arguments: list[Operand]) -> None:
     count, lower = symbols()[symbol]
+    if len(arguments) > count and symbol.startswith(("mma_tile", "fixpipe")):
+        # Newer compilers end with the group of the unit flag, which is off. They also pass a
+        # counter that picks the first half of L0 to use, which changes no result.
+        arguments = [x for x in arguments[:-1] if x.space != "stack"]
     if len(arguments) != count:
         raise AssemblyError(f"{symbol} takes {count} arguments, not {len(arguments)}")
     lower(_Steps(code, symbol), *arguments)

@@ -71,7 +71,7 @@ class Module:
 _OPERATION = re.compile(r'(?:(%[\w$.-]+)(?::(\d+))? = )?"([\w.]+)"\(([^)]*)\)(.*)')
 _MEMREF = re.compile(
     r"memref<((?:[\d?]+x)*)(\w+)(?:, strided<\[(.*)\](?:, offset: (.+?))?>)?"
-    r", #hivm.address_space<(\w+)>>"
+    r"(?:, #hivm.address_space<(\w+)>)?>"
 )
 _TYPE = re.compile(r"memref<(?:[^<>]|<[^<>]*>)*>|[\w!.]+")
 
@@ -137,13 +137,14 @@ def _parse_type(text: str) -> Type:
     if found is None:
         return Type(_parse_element(text))
     shape, element, layout, offset, space = found.groups()
-    if space not in ("ub", "gm", "cbuf", "cc"):
+    if space not in ("ub", "gm", "cbuf", "cc", None):
         raise AssemblyError(f"the simulator has no '{space}' memory")
     sizes = tuple(map(_parse_extent, shape.split("x")[:-1]))
     if layout is None:
         strides = _row_major(sizes)
     else:
         strides = tuple(map(_parse_extent, layout.replace(",", "").split()))
+    space = space or "stack"
     return Type(_parse_element(element), space, _parse_extent(offset or "0"), sizes, strides)
 
 

@@ -122,7 +122,7 @@ def _first_channel(code: Code, call: Call) -> list[Call]:
     (source,), (result,) = call.inputs, call.outputs
     if source.sizes[-1] == result.sizes[-1]:
         return [call]
-    step = code.compute("divide", source.sizes[-1], result.sizes[-1])
+    step = code.compute("divide", source.sizes[-1], code.compute("max", result.sizes[-1], 1))
     strides = (*source.strides[:-1], code.multiply_add(source.strides[-1], step))
     return [replace(call, inputs=[replace(source, sizes=result.sizes, strides=strides)])]
 
@@ -229,6 +229,8 @@ def _moves() -> Iterator[_Family]:
     yield "load_gm_to_ubuf_{n}d_{t}", "123", _STORED, _Symbol("load", "IOIII", _load)
     yield "store_ubuf_to_gm_{n}d_{t}", "123", _STORED, _Symbol("store", "IOI", _store)
     yield "copy_ubuf_to_ubuf_{n}d_{t}", "123", _ANY, _Symbol("copy", "IO--")
+    # Only newer compilers call these. They wait for the vector pipe, and it waits for them.
+    yield "copy_ubuf_to_ubuf_{n}d_{t}_by_scalar", "123", _ANY, _Symbol("copy", "IO")
     broadcast = _Symbol("broadcast", "IOS")
     yield "broadcast_scalar_{t}_to_{n}d", "12", _ANY, broadcast
     yield "broadcast_1d_{t}", "1", _ANY, broadcast

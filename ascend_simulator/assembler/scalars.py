@@ -116,10 +116,9 @@ def _unsigned(code: Code, op: Operation, a: Value, b: Value) -> Value:
 
 @_rule("arith.ceildivsi")
 def _ceil_divide(code: Code, op: Operation, a: Value, b: Value) -> Value:
-    inexact = code.compute("not_equal", code.compute("remainder", a, b), 0)
-    return code.compute(
-        "subtract", code.compute("floor_divide", a, b), inexact, bits=_result_bits(op)
-    )
+    bits = _result_bits(op)
+    inexact = code.compute("not_equal", code.compute("remainder", a, b, bits=bits), 0)
+    return code.compute("subtract", code.compute("floor_divide", a, b), inexact, bits=bits)
 
 
 @_rule("arith.mului_extended", "arith.mulsi_extended")
@@ -131,7 +130,8 @@ def _multiply_extended(code: Code, op: Operation, a: Value, b: Value) -> tuple[V
         a, b = _zero_extend(code, a, bits), _zero_extend(code, b, bits)
     if bits == 64:
         return low, code.compute("multiply_high_unsigned" if unsigned else "multiply_high", a, b)
-    return low, code.compute("shift_right", code.multiply_add(a, b), bits, bits=bits)
+    high = code.compute("shift_right", code.multiply_add(a, b), bits)
+    return low, code.compute("add", high, 0, bits=bits) if unsigned else high
 
 
 @_rule("math.absi")

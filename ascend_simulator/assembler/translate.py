@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ascend_simulator.assembler import cube, library, scalars, views
@@ -77,6 +78,7 @@ class _Translator:
             "hivm.hir.sync_block_set": self._core_flag,
             "hivm.hir.sync_block_wait": self._core_flag,
             "hivm.hir.wait_flag": self._flag,
+            "memref.alloca": self._alloca,
             "memref.load": self._load,
             "memref.store": self._store,
             "scf.for": self._for,
@@ -133,20 +135,32 @@ class _Translator:
         results = scalars.apply_affine_map(self._code, definition, list(operands))
         return functools.reduce(functools.partial(self._code.compute, op.name[-3:]), results)
 
-    def _select(self, op: Operation, condition: Value, *choices: Item) -> list[Item]:
-        types = op.result_types
-        if_true, if_false = (_flatten([choice], types) for choice in choices)
-        select = functools.partial(self._code.select, condition)
-        return _unflatten(map(select, if_true, if_false), types)
+    def _select(self, op: Operation, condition: Value, if_true: Any, if_false: Any) -> Item:
+        if isinstance(if_true, Operand):  # hivmc takes all but the address from the first view.
+            return replace(if_true, base=self._code.select(condition, if_true.base, if_false.base))
+        return self._code.select(condition, if_true, if_false)
+
+    def _alloca(self, op: Operation) -> Operand:
+        """Newer compilers keep counters on the stack. Each becomes a register."""
+        (of,) = op.result_types
+        if of.space != "stack" or any(size != 1 for size in of.sizes):
+            raise AssemblyError("the simulator's stack holds only single numbers")
+        return Operand(of.element, of.space, self._code.register())
 
     def _load(self, op: Operation, view: Operand, *indices: Value) -> Value:
         result = self._code.register()
+        if view.space == "stack":
+            self._code.assign([result], [view.base])
+            return result
         address = (view.base, views.element_offset(self._code, view, indices))
         bits = op.result_types[0].bits
         self._code.append(Instruction(f"load_{view.space}", result, address, bits))
         return result
 
     def _store(self, op: Operation, value: Value, view: Operand, *indices: Value) -> None:
+        if view.space == "stack":
+            assert isinstance(view.base, Register)
+            return self._code.assign([view.base], [value])
         inputs = (view.base, views.element_offset(self._code, view, indices), value)
         bits = op.operand_types[0].bits
         self._code.append(Instruction(f"store_{view.space}", None, inputs, bits))

@@ -12,7 +12,7 @@ _DYNAMIC = -(1 << 63)
 
 
 def dynamic_fields(view: Operand, of: Type) -> list[Value]:
-    """The parts of `view` that its type leaves open: what a loop carries, or a select chooses."""
+    """The parts of `view` that its type leaves open: what a loop carries, or a branch yields."""
     values = (view.offset, *view.sizes, *view.strides)
     static = (of.offset, *of.sizes, *of.strides)
     return [view.base, *(v for v, s in zip(values, static, strict=True) if s is None)]

@@ -1,4 +1,5 @@
-// Scalar arithmetic on registers, defined for every input: unused lanes may hold anything.
+// Scalar arithmetic on registers, as hivmc writes it in LLVM IR. What LLVM leaves undefined is a
+// fault here, even if the result goes unused.
 
 #ifndef ASCEND_SIMULATOR_CORE_SCALAR_H_
 #define ASCEND_SIMULATOR_CORE_SCALAR_H_
@@ -6,6 +7,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <string>
 
 #include "ascend_simulator/core/float16.h"
 #include "ascend_simulator/core/view.h"
@@ -20,37 +22,48 @@ inline Signed FromBool(bool x) { return -Signed{x}; }
 inline float ToFloat(Signed x) { return BitCast<float>(std::int32_t(x)); }
 inline Signed FromFloat(float x) { return BitCast<std::int32_t>(x); }
 
-// Division by zero gives all ones, and leaves the dividend as the remainder.
-inline Signed Divide(Signed a, Signed b) { return b == 0 ? -1 : b == -1 ? -Unsigned(a) : a / b; }
-inline Signed Remainder(Signed a, Signed b) { return b == 0 ? a : b == -1 ? 0 : a % b; }
-inline Unsigned DivideUnsigned(Unsigned a, Unsigned b) { return b == 0 ? -1 : a / b; }
-inline Unsigned RemainderUnsigned(Unsigned a, Unsigned b) { return b == 0 ? a : a % b; }
-
-inline Signed FloorDivide(Signed a, Signed b) {
-  const Signed quotient = Divide(a, b);
-  return quotient - ((a ^ b) < 0 && Unsigned(quotient) * b != Unsigned(a));
+[[noreturn, gnu::cold, gnu::noinline]] inline void FaultAsUndefined(const char* what) {
+  Fault(std::string("scalar code ") + what + ", which is undefined");
 }
 
-inline float Max(float a, float b) {
-  return a != a || a > b || (a == b && std::signbit(b)) ? a : b;
+inline Unsigned UnsignedDivisor(Unsigned b) {
+  if (b == 0) FaultAsUndefined("divides by zero");
+  return b;
 }
-inline float Min(float a, float b) {
-  return a != a || a < b || (a == b && std::signbit(a)) ? a : b;
+
+inline Signed Divisor(Signed a, Signed b, int spare_bits) {
+  if (b == -1 && a == INT64_MIN >> spare_bits) FaultAsUndefined("divides the lowest integer by -1");
+  return UnsignedDivisor(b);
 }
+
+inline Signed FloorDivide(Signed a, Signed b) { return a / b - ((a ^ b) < 0 && a % b != 0); }
+
+inline int ShiftCount(Unsigned count, int spare_bits) {
+  if (count >= Unsigned(64 - spare_bits)) FaultAsUndefined("shifts by its type's width or more");
+  return count;
+}
+
+// NaN wins. Of two zeros, these give the second, whatever their signs.
+inline float Max(float a, float b) { return a != a || a > b ? a : b; }
+inline float Min(float a, float b) { return a != a || a < b ? a : b; }
 
 // The bit for less, equal, greater or unordered.
 inline int Outcome(float a, float b) { return 1 << (3 - 3 * (a < b) - 2 * (a == b) - (a > b)); }
 
-// Both of these truncate and saturate, and turn NaN into zero.
+// Drops the fraction. The result must lie in [lowest, limit).
+inline float Truncated(float x, float lowest, float limit) {
+  const float whole = std::trunc(x);
+  if (!(whole >= lowest && whole < limit)) FaultAsUndefined("converts a float that does not fit");
+  return whole;
+}
+
 inline Signed ToSigned(float x, int spare_bits) {
-  const Signed max = INT64_MAX >> spare_bits;
-  const float limit = Unsigned(max) + 1;
-  return x >= limit ? max : x >= -limit ? Signed(x) : x < 0 ? ~max : 0;
+  const float limit = Unsigned{1} << (63 - spare_bits);
+  return Truncated(x, -limit, limit);
 }
 
 inline Unsigned ToUnsigned(float x, int spare_bits) {
-  const Unsigned max = UINT64_MAX >> spare_bits;
-  return x >= 2.0f * (max / 2 + 1) ? max : x > 0 ? Unsigned(x) : 0;
+  return Truncated(x, 0, 2.0f * (Unsigned{1} << (63 - spare_bits)));
 }
 
 // In memory, a lone bit takes a byte.

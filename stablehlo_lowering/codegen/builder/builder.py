@@ -170,7 +170,7 @@ class KernelBuilder:
         self.block_count = min(tasks, self.cores)
 
     def finish(self, kind: str) -> KernelSource:
-        body = "\n".join(f"  {line}" for line in self.writer.lines)
+        body = "\n".join(f"  {line}" for line in products.with_padded_factors(self.writer))
         return KernelSource(
             kind,
             tuple(self._parameters),

@@ -20,7 +20,7 @@ from stablehlo_lowering.codegen.builder.tile import (
     opaque_one,
     shaped,
 )
-from stablehlo_lowering.codegen.builder.writer import Writer
+from stablehlo_lowering.codegen.builder.writer import Allocation, Writer
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,8 @@ class Buffer:
         self._copy(self._window(offset, extent, strides), self._part(tile, shape, (), extent))
         loaded = self._as_tile(tile, shape)
         if len(shape) == 2 and strides[-1] == 1:
-            loaded.load = MatrixLoad(tuple(extent), pad)
+            allocation = Allocation(tile.name, loaded.name, f"{shape[0]}x{shape[1]}x{self.element}")
+            loaded.load = MatrixLoad(tuple(extent), pad, allocation)
         return loaded
 
     def load_rows(

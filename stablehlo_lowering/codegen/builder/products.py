@@ -10,7 +10,8 @@ cores, and passes tiles between them through device memory.
 - The fastest factor comes straight from `Buffer.load`, perhaps transposed. Any other takes a trip
   through the vector cores, and so does a product unless it is only narrowed and stored.
 - If both factors are such loads, with one `extent` along the contracted axis, that much is summed.
-  Otherwise all lanes are, so they must be defined: load with `pad=0`, or mask with `select`.
+  That is free unless another product shares one of them, which then costs a fill with zeros.
+  Otherwise all lanes are summed, so they must be defined: load with `pad=0`, or use `select`.
 - A factor's undefined rows or columns give undefined ones, perhaps NaN. Mask them with `select`.
 - The sums that are in progress have 128 KiB in all, as for 128 x 256, and the factors 512 KiB.
   Beyond that, compiling raises `BufferOverflow`.
@@ -19,7 +20,7 @@ cores, and passes tiles between them through device memory.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from stablehlo_lowering.codegen.builder import loops
 from stablehlo_lowering.codegen.builder.elements import Element
@@ -77,6 +78,31 @@ def sum_of_dots(
     for total in sums:
         total.is_computed = True
     return sums if is_entered or at_least_once else [(first < last).select(x, 0) for x in sums]
+
+
+def with_padded_factors(writer: Writer) -> Iterator[str]:
+    """The kernel's lines, with zeros in the factors whose depth is cut.
+
+    Newer compilers sum a tile's whole depth. A mark lets them stop at the extent and skip the fill,
+    as older ones do. But they skip it for every product of that load, and stop short only in one.
+    """
+    additions: dict[str, list[str]] = {}  # What follows the line that defines each name.
+    for loads in writer.unpadded_factors:
+        is_marked = len(loads) == 2 and all(writer.factor_uses[x] == 1 for x in loads)
+        for memref, tensor, shape in loads:
+            element = shape.rpartition("x")[2]
+            additions[memref] = [
+                f"{memref}_zero = arith.constant {'0' if element == 'i8' else '0.0'} : {element}",
+                f"linalg.fill ins({memref}_zero : {element}) outs({memref} : memref<{shape}>)",
+            ]
+            if is_marked:
+                additions[tensor] = [
+                    f"annotation.mark {tensor} {{dot_pad_only_k}} : tensor<{shape}>"
+                ]
+    for line in writer.lines:
+        yield line
+        indent, name = line[: -len(line.lstrip())], line.split()[0]
+        yield from (indent + addition for addition in additions.get(name, ()))
 
 
 def _check(left: Tile, right: Tile) -> None:
@@ -140,6 +166,10 @@ def _readable(left: Tile, right: Tile, masks_result: bool = True) -> tuple[Tile,
 def _multiply(left: Tile, right: Tile, start: Tile, hf32: bool) -> Tile:
     writer = left.writer
     writer.uses_cube = True
+    loads = [x.load for x in (left, right) if x.load]
+    writer.factor_uses.update(x.allocation for x in loads)
+    if are_cut_alike(left, right) and _is_cut(left, 1):
+        writer.unpadded_factors.append([x.allocation for x in loads if x.pad is None])
     precision = ' {input_precision = "hf32"}' if hf32 and left.element == "f32" else ""
     name = writer.define(
         f"linalg.matmul{precision} ins({left.name}, {right.name} : {left.type}, {right.type})"

@@ -25,7 +25,7 @@ from stablehlo_lowering.codegen.builder.elements import (
     aligned,
     element_bytes,
 )
-from stablehlo_lowering.codegen.builder.writer import Writer
+from stablehlo_lowering.codegen.builder.writer import Allocation, Writer
 from stablehlo_lowering.ir import dtypes
 
 Operand = Union["Tile", int, float]
@@ -88,6 +88,7 @@ class MatrixLoad(NamedTuple):
 
     extent: tuple[Integer, ...]
     pad: float | None
+    allocation: Allocation
 
 
 class Tile:
@@ -244,7 +245,11 @@ class Tile:
         return self.like(other).binary("divide", self)
 
     def __floordiv__(self, other: Operand) -> Tile:
-        """Division of integer scalars, rounding towards zero. The divisor must not be 0."""
+        """Division of integer scalars, rounding towards zero.
+
+        It must not overflow or divide by 0, even where it is not needed: scalars leave their loops
+        and conditions.
+        """
         return self if self._is_integer(other, 1) else self._divide("quotient", other)
 
     def __mod__(self, other: Operand) -> Tile:
@@ -278,7 +283,10 @@ class Tile:
         return self.binary("xor", -1)
 
     def __lshift__(self, other: Operand) -> Tile:
-        """The count must be below the width. Only a scalar count gives vector code."""
+        """Only a scalar count gives vector code.
+
+        The count must be from 0 to the width less 1, in unused lanes and unchosen branches too.
+        """
         return self.binary("shift_left", other)
 
     def __rshift__(self, other: Operand) -> Tile:
@@ -311,10 +319,18 @@ class Tile:
         return self.compare("NE", other)
 
     def maximum(self, other: Operand) -> Tile:
-        return self.binary("maximum", other)
+        return self._extreme("maximum", "and", self.like(other))
 
     def minimum(self, other: Operand) -> Tile:
-        return self.binary("minimum", other)
+        return self._extreme("minimum", "or", self.like(other))
+
+    def _extreme(self, name: str, join_signs: str, other: Tile) -> Tile:
+        """Of two scalar zeros, hivmc gives the second. But -0 is below +0, so their bits decide."""
+        result = self.binary(name, other)
+        if result.shape or not self.is_float or self.known or other.known:
+            return result
+        tied = self.bitcast("i32").binary(join_signs, other.bitcast("i32")).bitcast("f32")
+        return self.eq(other).select(tied, result)
 
     def __abs__(self) -> Tile:
         return self._math("absf") if self.is_float else self.maximum(-self)
@@ -358,7 +374,7 @@ class Tile:
         return operation(*(x.splat((BLOCK_BYTES,)) for x in operands))[0]
 
     def to(self, element: Element) -> Tile:
-        """Converts as C does, within range. Narrowing floats rounds to nearest even."""
+        """Converts as C does, so a scalar float must fit an integer. Floats round to even."""
         source, target = self.element, element
         if source == target:
             return self

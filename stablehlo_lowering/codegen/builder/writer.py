@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 
 @dataclass
@@ -13,6 +15,14 @@ class _Block:
     header: str = ""
     lines: list[str] = field(default_factory=list)
     names: dict[str, str] = field(default_factory=dict)
+
+
+class Allocation(NamedTuple):
+    """The on-chip memory that a load fills, and the tile that is then made of it."""
+
+    memref: str
+    tensor: str
+    sizes_and_element: str  # As in "32x64xf16".
 
 
 class Writer:
@@ -26,6 +36,9 @@ class Writer:
         # The bytes of each tile that the vendor compiler fills once, and keeps throughout.
         self.constant_tiles: dict[tuple[str, tuple[int, ...]], int] = {}
         self.uses_cube = False
+        self.factor_uses: Counter[Allocation] = Counter()  # How many products each load enters.
+        # For each product that stops short of its tiles' depth, the loads that have no padding.
+        self.unpadded_factors: list[list[Allocation]] = []
 
     @property
     def depth(self) -> int:

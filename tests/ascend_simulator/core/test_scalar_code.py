@@ -63,11 +63,59 @@ def truncated(a, b):
 )
 def test_integer_arithmetic(element, name, oracle):
     a, b = edge_pairs(element)
-    actual = apply(f"arith.{name}", element, a, b)  # Dividing by zero must not end the process.
-    defined = (b >= 0) & (b < 8) if name[:2] == "sh" else b != 0
-    a, b = (x[defined].view(f"u{x.itemsize}" if "ui" in name else x.dtype).tolist() for x in (a, b))
+    defined = np.full(a.shape, True)
+    if name[:2] == "sh":
+        defined = (b >= 0) & (b < 8)
+    elif "div" in name or "rem" in name:
+        defined = (b != 0) & ((a != a.min()) | (b != -1) | ("ui" in name))
+    a, b = a[defined], b[defined]
+    actual = apply(f"arith.{name}", element, a, b)
+    a, b = (x.view(f"u{x.itemsize}" if "ui" in name else x.dtype).tolist() for x in (a, b))
     expected = np.array([oracle(x, y) % 2**64 for x, y in zip(a, b, strict=True)], np.uint64)
-    assert_same(actual[defined], expected.astype(actual.dtype))
+    assert_same(actual, expected.astype(actual.dtype))
+
+
+@pytest.mark.parametrize("element", ["i8", "i32", "i64"])
+def test_undefined_integer_arithmetic_is_a_fault(element):
+    limits = np.iinfo(DTYPES[element])
+    signed = ["divsi", "remsi", "floordivsi", "ceildivsi"]
+    shifts = ["shli", "shrsi", "shrui"]
+    for names, a, b, message in [
+        ([*signed, "divui", "remui"], 5, 0, "divides by zero"),
+        (signed, limits.min, -1, "divides the lowest integer by -1"),
+        (shifts, 1, limits.bits, "shifts by its type's width"),
+        (shifts, 1, -1, "shifts by its type's width"),
+    ]:
+        for name in names:
+            with pytest.raises(CannError, match=message):
+                apply(f"arith.{name}", element, *np.array([[a], [b]], limits.dtype))
+    one, last = np.array([[1], [limits.bits - 1]], limits.dtype)
+    assert apply("arith.shli", element, one, last) == limits.min
+
+
+@pytest.mark.parametrize(
+    ("name", "result", "fitting", "others"),
+    [
+        ("fptosi", "i8", [-128.9, 127.9], [-129, 128]),
+        ("fptosi", "i32", [-(2**31), 2**31 - 128], [-(2**31) - 256, 2**31]),
+        ("fptosi", "i64", [-(2**63), 2**63 - 2**39], [-(2**63) - 2**40, 2**63]),
+        ("fptoui", "i8", [-0.9, 255.9], [-1, 256]),
+        ("fptoui", "i64", [0, 2**64 - 2**40], [-1, 2**64]),
+    ],
+)
+def test_a_conversion_that_overflows_is_a_fault(name, result, fitting, others):
+    actual = apply(f"arith.{name}", "f32", np.float32(fitting), result=result)
+    actual = actual.view(f"u{actual.itemsize}") if name == "fptoui" else actual
+    assert actual.tolist() == list(map(int, fitting))
+    for x in *others, np.nan, np.inf, -np.inf:
+        with pytest.raises(CannError, match="a float that does not fit"):
+            apply(f"arith.{name}", "f32", np.float32([x]), result=result)
+
+
+@pytest.mark.parametrize("name", ["maximumf", "minimumf", "maxnumf", "minnumf"])
+def test_of_two_zeros_the_second_is_the_extreme(name):
+    zeros = np.float32([0, -0.0])
+    assert np.signbit(apply(f"arith.{name}", "f32", zeros, -zeros)).tolist() == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -129,8 +177,6 @@ def test_float_arithmetic(element, name, oracle):
         ("bitcast", "f32", "i32", lambda x: x.view(np.int32)),
         ("sitofp", "i64", "f32", lambda x: x),
         ("uitofp", "i32", "f32", lambda x: x.view(np.uint32)),
-        ("fptosi", "f32", "i16", lambda x: np.nan_to_num(x).clip(-(2**15), 2**15 - 1)),
-        ("fptoui", "f32", "i8", lambda x: np.nan_to_num(x).clip(0, 255).astype(np.uint8)),
         ("truncf", "f32", "f16", lambda x: x),
         ("extf", "bf16", "f32", lambda x: x),
     ],
@@ -198,6 +244,36 @@ def test_a_value_lifted_out_of_a_loop_that_never_runs_is_still_computed():
         %out = "arith.muli"(%n, %c3) : (i64, i64) -> i64
     """
     assert [run_lines(text, n) for n in (5, 2)] == [15, 6]
+
+
+@pytest.mark.parametrize(("n", "expected"), [(0, 0), (2, 1)])
+def test_a_loop_that_never_runs_does_not_divide(n, expected):
+    text = """
+        %out = "scf.for"(%c0, %n, %c1, %c0) ({
+        ^bb0(%i: i64, %a: i64):
+          %inside = "arith.divsi"(%c3, %n) : (i64, i64) -> i64
+          "scf.yield"(%inside) : (i64) -> ()
+        }) : (i64, i64, i64, i64) -> i64
+    """
+    assert run_lines(text, n) == expected
+
+
+def test_a_counter_on_the_stack():
+    text = """
+        %cell = "memref.alloca"() : () -> memref<1xi64>
+        "memref.store"(%c2, %cell, %c0) : (i64, memref<1xi64>, index) -> ()
+        %before = "memref.load"(%cell, %c0) : (memref<1xi64>, index) -> i64
+        "scf.for"(%c0, %n, %c1) ({
+        ^bb0(%i: i64):
+          %old = "memref.load"(%cell, %c0) : (memref<1xi64>, index) -> i64
+          %new = "arith.muli"(%old, %c3) : (i64, i64) -> i64
+          "memref.store"(%new, %cell, %c0) : (i64, memref<1xi64>, index) -> ()
+          "scf.yield"() : () -> ()
+        }) : (i64, i64, i64) -> ()
+        %after = "memref.load"(%cell, %c0) : (memref<1xi64>, index) -> i64
+        %out = "arith.subi"(%after, %before) : (i64, i64) -> i64
+    """
+    assert [run_lines(text, n) for n in (0, 4)] == [0, 2 * 3**4 - 2]
 
 
 @pytest.mark.parametrize(("n", "expected"), [(1, 0), (27, 111)])

@@ -66,6 +66,15 @@ def test_special_functions_of_scalars():
         assert_accurate(run("npu", functions, x), reference, x)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_extremes_of_scalars_order_the_zeros(dtype):
+    def extremes(x, y):
+        return {"max": lax.max(x, y), "min": lax.min(x, y)} | {"0": lax.min(x, dtype(0))}
+
+    for x, y in zip(*pairs(np.array([0, -0.0, 2, np.nan], dtype)), strict=True):
+        assert_identical_to_cpu(extremes, x, y)
+
+
 def test_constant_exponents():
     x, exponents = floats("float32"), (0.5, -0.5, -1.0, 2.0, 3.0)
     results = run("npu", lambda x: [x**y for y in exponents], x)

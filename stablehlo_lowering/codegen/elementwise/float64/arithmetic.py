@@ -111,7 +111,8 @@ def sqrt(x: Tile) -> Tile:
     """Two of Newton's steps from the f32 root, and then the remainder settles the last bit."""
     a = unpack(magnitude(x)).normalised(59)
     square, exponent = a.shifted(a.exponent & 1)
-    root = square.maximum(1).to("f32").sqrt().to("i64")
+    square = square.maximum(1)  # So that no root is 0, which would be a divisor.
+    root = square.to("f32").sqrt().to("i64")
     root = (root + square // root) >> 1  # Of 30 bits, and less than one unit off.
     extra = 26
     root = (root << extra) + (((square - root * root) << extra) // root >> 1)  # Or one too large.

@@ -70,7 +70,9 @@ class Wide(NamedTuple):
 
     def shifted(self, count: Tile | int) -> Wide:
         """The same number, with `count` more bits."""
-        return Wide(self.significand << count, self.exponent - count)
+        # A special case that is set aside later, such as 0 / 0, may bring any count here.
+        within = count & 63 if isinstance(count, Tile) else count
+        return Wide(self.significand << within, self.exponent - count)
 
     def normalised(self, width: int = WIDTH) -> Wide:
         """With a significand of exactly `width` bits. It must not be negative, or have more."""
