@@ -157,6 +157,7 @@ class Compiler:
 
         codes: dict[type[BaseException], int] = {
             errors.UnsupportedError: _UNIMPLEMENTED,
+            errors.OptionError: _INVALID_ARGUMENT,
             errors.LimitError: _RESOURCE_EXHAUSTED,
             MemoryError: _RESOURCE_EXHAUSTED,
             serialization.FormatError: _INVALID_ARGUMENT,

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import logging
-import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,12 +12,9 @@ from jaxlib import xla_client
 from jaxlib.mlir import ir
 
 from stablehlo_lowering.frontend.importer import python_value
+from stablehlo_lowering.frontend.options import allows_excess_precision, check_options
 from stablehlo_lowering.frontend.partition import partition
 from stablehlo_lowering.ir.errors import UnsupportedError
-
-logger = logging.getLogger(__name__)
-
-_EXCESS_PRECISION = "xla_allow_excess_precision"  # The only compiler option that has an effect.
 
 Marks = Sequence[Mapping[str, Any]]  # The attributes of each argument, or of each result.
 
@@ -53,8 +47,7 @@ def read_module(code: bytes, options: bytes) -> Source:
             f"jax-npu runs partitions, not {parsed.num_replicas} replicas;"
             " use jax.jit, jax.shard_map or jax.pmap"
         )
-    if ignored := dict(parsed.env_option_overrides).keys() - {_EXCESS_PRECISION}:
-        logger.warning("jax-npu ignores these compiler options: %s", ", ".join(sorted(ignored)))
+    check_options(parsed)
     with make_ir_context() as context:
         module = deserialize_portable_artifact(code, context)
         attributes = module.operation.attributes
@@ -65,7 +58,7 @@ def read_module(code: bytes, options: bytes) -> Source:
             name,
             module,
             *_donation(arguments),
-            _allows_excess_precision(parsed),
+            allows_excess_precision(parsed),
             _on_host(arguments),
             _on_host(results),
         )
@@ -116,11 +109,3 @@ def _donation(arguments: Marks) -> tuple[tuple[int, ...], tuple[tuple[int, int],
         if "tf.aliasing_output" in marks or "jax.buffer_donor" in marks:
             donated.append(index)
     return tuple(donated), tuple(aliases)
-
-
-def _allows_excess_precision(options: xla_client.CompileOptions) -> bool:
-    """The option given to `jit`, or else the same in XLA_FLAGS, which jaxlib does not pass on."""
-    in_flags = re.findall(rf"--{_EXCESS_PRECISION}=(\w+)", os.environ.get("XLA_FLAGS", ""))
-    default = in_flags[-1] if in_flags else True
-    value = dict(options.env_option_overrides).get(_EXCESS_PRECISION, default)
-    return str(value).lower() not in ("false", "0")

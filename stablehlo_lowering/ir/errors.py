@@ -7,3 +7,7 @@ class UnsupportedError(Exception):
 
 class LimitError(Exception):
     """The program is past a stated limit."""
+
+
+class OptionError(Exception):
+    """A compiler option is one that XLA does not know, or has a value that it cannot take."""

@@ -73,12 +73,6 @@ def test_only_excess_precision_skips_the_rounding_of_a_factor():
     np.testing.assert_array_equal(product(), rounded_once)
 
 
-def test_a_misspelt_option_is_reported(caplog):
-    options = {"xla_allow_excess_precision": False, "xla_allow_excess_precison": False}
-    run(jnp.negative, (normal(8),), "npu", compiler_options=options)
-    assert caplog.messages == ["jax-npu ignores these compiler options: xla_allow_excess_precison"]
-
-
 def test_float16_overflows_in_the_middle_of_a_product():
     x = np.full(4, 300, np.float16)
     np.testing.assert_array_equal(run_on("npu", lambda x, y: x * x / y, x, x)[0], np.inf)
