@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from jax_npu import _cann, _jax_internals, _runtime
+from jax_npu._jax_internals.patching import reliance_on_jax
 from pjrt_plugin import _plugin
 
 if TYPE_CHECKING:
@@ -34,9 +35,12 @@ def _register() -> None:
 
 
 def _make_client() -> Any:
+    with reliance_on_jax():
+        from jax_npu._jax_internals import extension
+
     runtime = _start_plugin()
     options = {"version": runtime.version, "simulated": int(runtime.cann is None)}
-    return _jax_internals.make_client(options)
+    return extension.make_client(options)
 
 
 @functools.cache
@@ -48,10 +52,13 @@ def start_compiler() -> Compiler:
 
 @functools.cache
 def _start_plugin() -> _runtime.Runtime:
+    from jax_npu._jax_internals import extension
+
     runtime, compiler = _runtime.start(), start_compiler()
+    with reliance_on_jax():
+        extension.extend_jax(compiler.find)
     _plugin.install_compiler(compiler)
-    _jax_internals.load_plugin(_plugin.__file__)
-    _jax_internals.extend_jax(compiler.find)
+    extension.load_plugin(_plugin.__file__)
     atexit.register(_plugin.close)
     atexit.register(compiler.cancel)
     atexit.register(_flush_callbacks)
@@ -60,5 +67,7 @@ def _start_plugin() -> _runtime.Runtime:
 
 def _flush_callbacks() -> None:
     """Lets queued prints finish at exit, unless the user has asked to stop."""
+    from jax_npu._jax_internals import waiting
+
     if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
-        jax.effects_barrier()
+        waiting.wait_for_effects()

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src import dispatch
 from jax._src.export import _export
 from jax._src.interpreters import mlir
 
@@ -32,6 +33,11 @@ TARGETS = (
 def allow_export() -> None:
     """JAX exports only the custom calls that promise to stay compatible."""
     _export._CUSTOM_CALL_TARGETS_GUARANTEED_STABLE.update(TARGETS)
+
+
+def requires_devices_during_lowering(primitive: Any) -> None:
+    """Lets the primitive's lowering rule use `custom_partitioning`."""
+    dispatch.prim_requires_devices_during_lowering.add(primitive)
 
 
 def emit_custom_call(target: str, result_types: Any, *operands: Any, **attributes: Any) -> Any:

@@ -2,30 +2,37 @@
 
 from __future__ import annotations
 
-from contextvars import ContextVar
 from typing import Any
 
 from jax._src import dispatch
 from jax._src.interpreters import mlir
 
-from jax_npu._jax_internals.patching import PLATFORM, intercept
-
-_IS_FOR_NPU = ContextVar("is_for_npu", default=False)
+from jax_npu._jax_internals.patching import PLATFORM, Function, Patch
 
 
 def enable_host_memory() -> None:
     rule = dispatch._tpu_gpu_device_put_lowering
     mlir.register_lowering(dispatch.device_put_p, rule, platform=PLATFORM)
 
-    # Code under `compute_on("device_host")` runs on the device, so it needs the npu's rules.
-    @intercept(mlir, "lower_jaxpr_to_module")
-    def lower(original: Any, *args: Any, **kwargs: Any) -> Any:
-        token = _IS_FOR_NPU.set(tuple(kwargs["platforms"]) == (PLATFORM,))
-        try:
-            return original(*args, **kwargs)
-        finally:
-            _IS_FOR_NPU.reset(token)
 
-    @intercept(mlir, "_platforms_for_eqn_ctx")
-    def platforms_for(original: Any, context: Any) -> Any:
-        return () if _IS_FOR_NPU.get() else original(context)
+def patches() -> list[Patch]:
+    """Code under `compute_on("device_host")` runs on the device, so it needs the npu's rules.
+
+    JAX would take the CPU's. Both patches hide the mark from the code that chooses.
+    """
+    return [
+        Patch(mlir, "_get_lowering_rules", _rules, when=_is_for_npu),
+        Patch(mlir, "_platforms_for_eqn", _platforms, when=lambda x: _is_for_npu(x.module_context)),
+    ]
+
+
+def _is_for_npu(module: mlir.ModuleContext) -> bool:
+    return tuple(module.platforms) == (PLATFORM,)
+
+
+def _rules(original: Function, ctx: mlir.ModuleContext, primitive: Any, eqn_ctx: Any) -> Any:
+    return original(ctx, primitive, None)
+
+
+def _platforms(original: Function, ctx: mlir.LoweringRuleContext) -> tuple[str, ...]:
+    return (PLATFORM,)

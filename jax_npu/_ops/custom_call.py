@@ -15,8 +15,12 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 from jax.sharding import AbstractMesh, use_abstract_mesh
 
-from jax_npu._jax_internals import requires_devices_during_lowering
-from jax_npu._jax_internals.custom_calls import allow_export, emit_custom_call, lower_by_platform
+from jax_npu._jax_internals.custom_calls import (
+    allow_export,
+    emit_custom_call,
+    lower_by_platform,
+    requires_devices_during_lowering,
+)
 from jax_npu._ops.arguments import as_cotangent
 from jax_npu._ops.partitioning import partitioned
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import checkify, io_callback
+from jax.experimental.buffer_callback import ExecutionStage, buffer_callback
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_array_equal
@@ -184,3 +185,32 @@ def test_a_callback_that_raises_on_one_device_fails_all_without_hanging():
         with pytest.raises(jax.errors.JaxRuntimeError, match="first shard"):
             np.asarray(shard.data)
     assert_array_equal(total(np.float32([1, 2])), 3)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "npu"])
+def test_buffer_callback_fills_its_results(platform):
+    seen = []
+
+    def fill(context, out, x, step):
+        seen.append((context.stage, x.writeable, out["sum"].writeable, x.shape, x.dtype))
+        np.asarray(out["sum"])[...] = np.from_dlpack(x).sum()
+        np.asarray(out["step"])[1:] += np.asarray(step)[0]  # It starts as the operand.
+
+    x, step = np.arange(6, dtype=np.float32).reshape(2, 3), np.int32([5, 6, 7])
+    types = {"step": step, "sum": x[0, 0]}
+    call = buffer_callback(fill, types, input_output_aliases={1: 0})
+    placed = jax.device_put((x, step), jax.devices(platform)[0])
+    results = jax.jit(call)(*placed)
+    assert jax.tree.map(lambda x: x.tolist(), results) == {"step": [5, 11, 12], "sum": 15}
+    assert seen == [(ExecutionStage.EXECUTE, False, True, (2, 3), np.float32)]
+    assert_array_equal(placed[1], step)
+
+
+def test_buffer_callback_runs_for_its_effect_and_may_not_return_a_value():
+    seen = []
+    note = buffer_callback(lambda _, out, x: seen.append(int(x)), (), has_side_effect=True)
+    jax.jit(lambda xs: jax.lax.map(note, xs))(np.arange(3))
+    jax.effects_barrier()
+    assert seen == [0, 1, 2]
+    with pytest.raises(jax.errors.JaxRuntimeError, match="must not return any values"):
+        np.asarray(buffer_callback(lambda _, out, x: x, np.float32(0))(np.float32(1)))

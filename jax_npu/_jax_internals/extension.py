@@ -1,0 +1,71 @@
+"""Loads the plugin into JAX, and turns on what JAX grants only to a fixed list of platforms."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from jax._src import source_info_util
+from jax._src.interpreters import mlir
+from jax._src.lax import linalg
+from jax._src.lib import _profiler, xla_client
+from jax._src.xla_bridge import make_pjrt_c_api_client
+
+from jax_npu._jax_internals import callbacks, executables, host_memory, pallas
+from jax_npu._jax_internals.activations import enable_activations
+from jax_npu._jax_internals.linear_algebra import enable_linear_algebra
+from jax_npu._jax_internals.lowerings import borrow_lowerings, enable_newer_arithmetic
+from jax_npu._jax_internals.patching import PLATFORM, require
+from jax_npu._jax_internals.precision import keep_high_precision_high
+from jax_npu._jax_internals.ragged_dot import enable_grouped_matmul
+
+
+def load_plugin(library: str) -> None:
+    _profiler.register_plugin_profiler(xla_client.load_pjrt_plugin_dynamically(PLATFORM, library))
+
+
+def make_client(options: Mapping[str, Any]) -> Any:
+    """Also passes the plugin `jax.distributed`'s process id and key-value store."""
+    return make_pjrt_c_api_client(PLATFORM, options)
+
+
+def extend_jax(find_compilation: Callable[[Any], Any]) -> None:
+    """Does all of it or nothing: whatever can fail comes before the first patch."""
+    require(_profiler, "register_plugin_profiler")
+    require(xla_client, "load_pjrt_plugin_dynamically")
+    require(linalg, "_linalg_ffi_lowering", "column_major", "num_non_batch_dims")
+    require(linalg, "_empty_svd", "full_matrices", "compute_uv")
+    platforms_with_donation = mlir._platforms_with_donation
+    patches = [
+        *callbacks.patches(find_compilation),
+        *executables.patches(find_compilation),
+        *host_memory.patches(),
+        *pallas.patches(),
+    ]
+    _register_rules()
+
+    platforms_with_donation.append(PLATFORM)
+    # Source locations name the caller's line, never one in a rule or a patch.
+    source_info_util.register_exclusion(f"{Path(__file__).parent}{os.sep}")
+    for patch in patches:
+        patch.install()
+
+
+def _register_rules() -> None:
+    rules = mlir._platform_specific_lowerings[PLATFORM]
+    earlier = dict(rules)
+    try:
+        host_memory.enable_host_memory()
+        callbacks.enable_callbacks()
+        borrow_lowerings()
+        enable_newer_arithmetic()
+        enable_linear_algebra()
+        enable_activations()
+        keep_high_precision_high()
+        enable_grouped_matmul()
+    except Exception:
+        rules.clear()
+        rules.update(earlier)
+        raise
