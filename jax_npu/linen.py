@@ -21,7 +21,7 @@ class SyncBatchNorm(nn.BatchNorm):
     def __call__(
         self, x: Array, use_running_average: bool | None = None, *, mask: Array | None = None
     ) -> Array:
-        """Normalises `x`. `mask` marks the real rows, as for `jax_npu.sync_batch_norm`."""
+        """Normalises `x`. `mask` is as for Flax's layer, or `[N]` to mark the real rows."""
         training = not nn.merge_param(
             "use_running_average", self.use_running_average, use_running_average
         )

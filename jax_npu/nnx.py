@@ -20,7 +20,7 @@ class SyncBatchNorm(nnx.BatchNorm):
     def __call__(
         self, x: Array, use_running_average: bool | None = None, *, mask: Array | None = None
     ) -> Array:
-        """Normalises `x`. `mask` marks the real rows, as for `jax_npu.sync_batch_norm`."""
+        """Normalises `x`. `mask` is as for Flax's layer, or `[N]` to mark the real rows."""
         training = not first_from(
             use_running_average,
             self.use_running_average,

@@ -15,6 +15,8 @@ from jax import Array
 from jax.extend import source_info_util
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_npu._ops.explicit_sharding import ResultModels, call_with_any_sharding
+
 # Errors and profiles then point at the caller's line, not at one of ours.
 source_info_util.register_exclusion(f"{Path(__file__).parents[1]}{os.sep}")
 
@@ -60,19 +62,30 @@ def join_options(arrays: Mapping[str, Any], options: Options) -> dict[str, Any]:
 
 
 def compiled(
-    function: Callable[P, R], *, remat: bool = False, indices: Iterable[str] = ()
-) -> Callable[P, R]:
-    """Jits `function` over its array arguments, so that an eager call is one fused program.
+    result_models: ResultModels, *, remat: bool = False, indices: Iterable[str] = ()
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Jits a function over its array arguments, so that an eager call is one fused program.
 
-    With `remat`, differentiation saves only those arguments, in their own types. The arguments
-    named in `indices` hold positions, not quantities.
+    `result_models` says how its results are sharded, if types carry shardings. With `remat`,
+    differentiation saves only those arguments, in their own types. The arguments named in
+    `indices` hold positions, not quantities.
     """
+    return lambda function: _compiled(function, result_models, remat, indices)
+
+
+def _compiled(
+    function: Callable[P, R], result_models: ResultModels, remat: bool, indices: Iterable[str]
+) -> Callable[P, R]:
     signature = inspect.signature(function)
 
     @functools.wraps(function, assigned=("__name__",))
     def call(arrays: dict[str, Array], options: Options) -> R:
         body: Callable[..., R] = function
-        return body(**join_options(arrays, options))
+        return call_with_any_sharding(
+            lambda arrays: body(**join_options(arrays, options)),
+            arrays,
+            lambda: result_models(join_options(arrays, options)),
+        )
 
     del call.__wrapped__  # Or JAX would read the signature of `function`.
     staged = jax.checkpoint(call, prevent_cse=False, static_argnums=(1,)) if remat else call

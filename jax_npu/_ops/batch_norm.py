@@ -1,7 +1,7 @@
 """Batch normalisation whose statistics span several devices."""
 
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -21,9 +21,15 @@ from jax_npu._ops.arguments import (
     wide_type,
 )
 from jax_npu._ops.batch_statistics import blend, gather_stats, sums
+from jax_npu._ops.explicit_sharding import Models, ResultModels, axes_of
 
 
-@compiled
+def _sums_follow_channels(given: Mapping[str, Any]) -> list[Models]:
+    channels = [axes_of(given["input"])[given.get("axis", 1)]]
+    return [[channels], [channels], []]
+
+
+@compiled(_sums_follow_channels)
 def batch_norm_stats(
     input: ArrayLike, *, axis: int = 1, mask: ArrayLike | None = None
 ) -> tuple[Array, Array, Array]:
@@ -38,11 +44,17 @@ def batch_norm_stats(
       Two arrays of shape `[C]` and a scalar, in at least float32.
     """
     batch = _Batch(input, axis, mask)
+    if batch.count.ndim:
+        raise ValueError(f"mask must have size 1 along axis {axis}: there is one count for all")
     total, squares = batch.sums(jnp.zeros(batch.channels, batch.dtype))
     return total, squares, batch.count
 
 
-@compiled
+def _each_follows(*names: str) -> ResultModels:
+    return lambda given: [[axes_of(given[name])] for name in names]
+
+
+@compiled(_each_follows("sum", "sum", "running_mean", "running_var"))
 def batch_norm_gather_stats_update(
     input: ArrayLike,
     sum: ArrayLike,
@@ -123,8 +135,9 @@ def sync_batch_norm(
       axis_name: The axis or axes of `shard_map`, `pmap` or `vmap` to synchronise over. Under plain
         `jit` the array is already the whole batch, however it is sharded: pass None.
       axis_index_groups: Synchronise only within these groups, as for `jax.lax.psum`.
-      mask: Which values are real, as for `batch_norm_stats`. The others may hold anything, and
-        their output is 0. Devices may differ in how many they have, and may have none.
+      mask: Which values are real: one flag for each row, `[N]`, or any other array that broadcasts
+        to `input`. The others may hold anything, and their output is 0. Devices and channels may
+        differ in how many they have, and may have none.
 
     Returns:
       `(output, new_running_mean, new_running_var)`. The running statistics carry no gradient.
@@ -187,17 +200,18 @@ class _Peers(NamedTuple):
                 f"axis_index_groups must be lists of integers, got {groups!r}"
             ) from None
 
-    def gather(self, row: Array) -> Array:
-        """Stacks every device's `row`; devices outside the group give zeros."""
+    def gather(self, *vectors: Array) -> list[Array]:
+        """Stacks every device's copy of each vector; devices outside the group give zeros."""
         if self.axis_name is None:
-            return row[None]
+            return [vector[None] for vector in vectors]
         # Unlike that of all_gather, the result of psum is known to be the same on every device.
         is_mine = jnp.arange(lax.axis_size(self.axis_name)) == lax.axis_index(self.axis_name)
-        rows = jnp.where(is_mine[:, None], row, 0)
-        return lax.psum(rows, self.axis_name, axis_index_groups=self.groups)
+        rows = jnp.where(is_mine[:, None], jnp.concatenate(vectors), 0)
+        rows = lax.psum(rows, self.axis_name, axis_index_groups=self.groups)
+        return list(lax.split(rows, [vector.size for vector in vectors], 1))
 
 
-@compiled
+@compiled(_each_follows("input", "running_mean", "running_var"))
 def _sync_batch_norm(
     input: Any,
     running_mean: Any,
@@ -249,15 +263,19 @@ def _synchronised_moments(batch: "_Batch", peers: _Peers, eps: Array) -> tuple[A
     """
     values = batch.masked(lax.stop_gradient(batch.input).astype(batch.dtype))
     centre = values.sum(batch.other_axes) / jnp.maximum(batch.count, 1)
-    rows = peers.gather(jnp.concatenate([centre, *batch.sums(centre), batch.count[None]]))
-    (centres, totals, squares), counts = jnp.split(rows[:, :-1], 3, axis=1), rows[:, -1:]
+    centres, totals, squares, counts = peers.gather(
+        centre, *batch.sums(centre), batch.count.ravel()
+    )
     centres, counts = lax.stop_gradient((centres, counts))
 
-    count = counts.sum()
+    count = counts.sum(0)
     common = (counts * centres).sum(0) / jnp.maximum(count, 1)
     offsets = centres - common[None]
     squares += offsets * (2 * totals + counts * offsets)
     totals += counts * offsets
+    if batch.count.ndim:  # The operator takes one count for all channels, so it is given means.
+        totals, squares = ((x.sum(0) / jnp.maximum(count, 1))[None] for x in (totals, squares))
+        counts = jnp.ones((1, 1), count.dtype)
     zeros = jnp.zeros_like(common)  # With a momentum of 1, the running variance is the batch's.
     mean, invstd, _, variance = gather_stats(
         totals, squares, counts[:, 0], zeros, zeros, jnp.ones_like(eps), eps
@@ -266,7 +284,10 @@ def _synchronised_moments(batch: "_Batch", peers: _Peers, eps: Array) -> tuple[A
 
 
 class _Batch:
-    """Checked activations, with their channel axis and their mask."""
+    """Checked activations, with their channel axis and their mask.
+
+    `count` is a scalar, or `[C]` if the mask has a flag for each channel.
+    """
 
     def __init__(self, input: Any, axis: int, mask: Any) -> None:
         self.input = floating("input", input)
@@ -281,19 +302,26 @@ class _Batch:
         self.channels = shape[self.axis]
         self.dtype = wide_type(self.input.dtype)
         self.mask = None if mask is None else self._full_mask(real("mask", mask))
-        size = count_as(self.dtype, [shape[a] for a in self.other_axes])
-        self.count = size if self.mask is None else self.mask.sum().astype(self.dtype)
+        if self.mask is None:
+            self.count = count_as(self.dtype, [shape[a] for a in self.other_axes])
+        else:
+            is_shared = self.mask.shape[self.axis] == 1
+            self.count = self.mask.sum(None if is_shared else self.other_axes).astype(self.dtype)
 
     def _full_mask(self, mask: Array) -> Array:
-        channel = lax.slice_in_dim(self.input, 0, 1, axis=self.axis)
-        flags = lax.expand_dims(mask, range(1, channel.ndim)) if mask.ndim == 1 else mask
-        if flags.ndim != channel.ndim or any(
-            size not in (1, full) for size, full in zip(flags.shape, channel.shape, strict=True)
+        """Broadcasts along every axis but that of the channels."""
+        shape = self.input.shape
+        if mask.shape == shape[:1]:
+            flags = lax.expand_dims(mask, range(1, len(shape)))
+        else:
+            flags = lax.broadcast_to_rank(mask, max(mask.ndim, len(shape)))
+        if flags.ndim != len(shape) or any(
+            size not in (1, full) for size, full in zip(flags.shape, shape, strict=True)
         ):
             raise ValueError(
-                f"mask must have shape {channel.shape[:1]}, or {channel.shape} with any sizes "
-                f"replaced by 1, got {mask.shape}"
+                f"mask must have shape {shape[:1]} or broadcast to {shape}, got {mask.shape}"
             )
+        channel = lax.slice_in_dim(self.input, 0, 1, axis=self.axis)
         return (flags != 0) & jnp.ones_like(channel, bool)
 
     def masked(self, x: Array) -> Array:
@@ -304,11 +332,14 @@ class _Batch:
 
     def sums(self, centre: Array) -> Sequence[Array]:
         """The sums of `input - centre` and of its square, for each channel."""
+        if self.count.ndim:  # The kernel's mask is the same for all channels.
+            deviations = self.masked(self.input.astype(self.dtype) - self.spread(centre))
+            return sums(self._around_channels(deviations), jnp.zeros_like(centre))
         mask = [] if self.mask is None else [self._around_channels(self.mask)[:, 0]]
         return sums(self._around_channels(self.input), centre, *mask)
 
     def _around_channels(self, x: Array) -> Array:
-        """Reshapes to `[outer, C, inner]`, in steps that explicit sharding can follow."""
+        """Reshapes to `[outer, C, inner]`."""
         x = lax.collapse(x, self.axis + 1) if self.axis + 1 < x.ndim else x[..., None]
         return lax.collapse(x, 0, self.axis) if self.axis else x[None]
 

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jax.typing import ArrayLike
 
 from jax_npu._ops.arguments import common_shape, compiled, floating, widen
 from jax_npu._ops.custom_call import CustomCall, Function
+from jax_npu._ops.explicit_sharding import WHOLE, Models, axes_of
 from jax_npu._ops.norms import norm, norm_order, norm_slope
 
 _COMPUTE_MODES = (
@@ -21,7 +23,12 @@ _COMPUTE_MODES = (
 )
 
 
-@compiled
+def _rows_of_both(given: Mapping[str, Any]) -> list[Models]:
+    (*batch1, rows1, _), (*batch2, rows2, _) = axes_of(given["x1"]), axes_of(given["x2"])
+    return [[[*batch1, rows1, WHOLE], [*batch2, WHOLE, rows2]]]
+
+
+@compiled(_rows_of_both)
 def cdist(
     x1: ArrayLike, x2: ArrayLike, p: float = 2.0, compute_mode: str = _COMPUTE_MODES[0]
 ) -> Array:

@@ -27,16 +27,16 @@ from jax_npu.losses._common import (
     factor,
     is_class,
     loss,
-    loss_of_indices,
     pick,
     reduce,
     sample_weights,
+    weigh,
 )
 
 _DEFAULT_IGNORE_INDEX = -100
 
 
-@loss_of_indices
+@loss(along=1, indices=["target"])
 def nll_loss(
     input: ArrayLike,
     target: ArrayLike,
@@ -56,7 +56,7 @@ def nll_loss(
     return reduce(losses, reduction, dtype, targets.weights)
 
 
-@loss_of_indices
+@loss(along=1, indices=["target"])
 def cross_entropy(
     input: ArrayLike,
     target: ArrayLike,
@@ -97,13 +97,13 @@ def cross_entropy(
     targets = _Targets(logits, target, weight, ignore_index)
     losses = targets.weighted(_hard_cross_entropy(logits, targets.index, axis=axis))
     if is_smoothed:
-        mass = uniform * per_class * jnp.ones_like(logits)
+        mass = jnp.where(targets.is_counted, uniform * per_class * jnp.ones_like(logits), 0)
         spread = targets.counted(_soft_cross_entropy(logits, mass, axis=axis))
-        losses = (1 - smoothing) * losses + spread
+        losses = weigh(1 - smoothing, losses) + spread
     return reduce(losses, reduction, dtype, targets.weights)
 
 
-@loss
+@loss()
 def kl_div(
     input: ArrayLike, target: ArrayLike, *, reduction: str = "mean", log_target: bool = False
 ) -> Array:
@@ -121,16 +121,16 @@ def kl_div(
     return reduce(losses, reduction, dtype)
 
 
-@loss
+@loss()
 def binary_cross_entropy(
     input: ArrayLike, target: ArrayLike, weight: ArrayLike | None = None, *, reduction: str = "mean"
 ) -> Array:
     """The cross entropy of the probabilities `input`. Logarithms are floored at -100."""
     dtype, (x, y) = _same_shape(input, target)
-    return reduce(factor("weight", weight, x) * _binary_cross_entropy(x, y), reduction, dtype)
+    return reduce(_weighted(_binary_cross_entropy(x, y), weight), reduction, dtype)
 
 
-@loss
+@loss()
 def binary_cross_entropy_with_logits(
     input: ArrayLike,
     target: ArrayLike,
@@ -141,11 +141,11 @@ def binary_cross_entropy_with_logits(
 ) -> Array:
     """`binary_cross_entropy` of `sigmoid(input)`. `pos_weight` scales the positive term."""
     dtype, (x, y) = _same_shape(input, target)
-    losses = _logistic(x, factor("pos_weight", pos_weight, x) * y, 1 - y)
-    return reduce(factor("weight", weight, x) * losses, reduction, dtype)
+    positive = y if pos_weight is None else weigh(y, factor("pos_weight", pos_weight, x))
+    return reduce(_weighted(_logistic(x, positive, 1 - y), weight), reduction, dtype)
 
 
-@loss
+@loss(along=-1)
 def multilabel_soft_margin_loss(
     input: ArrayLike, target: ArrayLike, weight: ArrayLike | None = None, *, reduction: str = "mean"
 ) -> Array:
@@ -154,15 +154,15 @@ def multilabel_soft_margin_loss(
     if x.ndim == 0:
         raise ValueError("input must have a class axis, got a scalar")
     y = factor("target", y, x)
-    losses = factor("weight", weight, x) * _logistic(x, y, 1 - y)
+    losses = _weighted(_logistic(x, y, 1 - y), weight)
     return reduce(losses.mean(-1), reduction, dtype)
 
 
-@loss
+@loss()
 def soft_margin_loss(input: ArrayLike, target: ArrayLike, *, reduction: str = "mean") -> Array:
     """`log(1 + exp(-target * input))`, for targets of 1 or -1."""
     dtype, (x, y) = widen(floating("input", input), real("target", target))
-    return reduce(_softplus(-factor("target", y, x) * x), reduction, dtype)
+    return reduce(_softplus(-weigh(factor("target", y, x), x)), reduction, dtype)
 
 
 def _class_axis(scores: Array) -> int:
@@ -181,17 +181,22 @@ class _Targets:
         shape = scores.shape[: self.axis] + scores.shape[self.axis + 1 :]
         expect_shape("target", index, shape, shape or (1,))
         index = jnp.expand_dims(index.reshape(shape), self.axis)
-        self._is_counted = index != static_integer("ignore_index", ignore_index)
-        self.index = jnp.where(self._is_counted, index, 0)
-        self._weights = sample_weights(weight, self.index, scores, self.axis)
-        self.weights = self.counted(self._weights)
+        self.is_counted = index != static_integer("ignore_index", ignore_index)
+        self.index = jnp.where(self.is_counted, index, 0)
+        weights = sample_weights(weight, self.index, scores, self.axis)
+        self._weights = jnp.where(self.is_counted, weights, 0)
+        self.weights = self._weights.squeeze(self.axis)
 
     def counted(self, losses: Array) -> Array:
         """Drops the class axis, and puts 0 for the ignored samples."""
-        return jnp.where(self._is_counted, losses, 0).squeeze(self.axis)
+        return jnp.where(self.is_counted, losses, 0).squeeze(self.axis)
 
     def weighted(self, losses: Array) -> Array:
-        return self.counted(self._weights * losses)
+        return self.counted(weigh(self._weights, losses))
+
+
+def _weighted(losses: Array, weight: Any) -> Array:
+    return losses if weight is None else weigh(factor("weight", weight, losses), losses)
 
 
 def _same_shape(input: Any, target: Any) -> tuple[Any, list[Array]]:
@@ -230,10 +235,12 @@ def _hard_cross_entropy(logits: Array, index: Array, *, axis: int) -> WithPullba
 def _soft_cross_entropy(logits: Array, mass: Array, *, axis: int) -> WithPullback:
     largest, exponentials, total = _softmax_parts(logits, axis)
     surprisal = jnp.log(total) - (logits - largest)
+    # A forbidden class with no mass adds nothing, to the loss or to the gradient in the mass.
+    surprisal = jnp.where((mass == 0) & (surprisal == jnp.inf), 0, surprisal)
 
     def pullback(g: Array) -> list[Array]:
         scale = g * mass.sum(axis, keepdims=True) / total
-        return [exponentials * scale - g * mass, g * surprisal]
+        return [exponentials * scale - g * mass, weigh(g, surprisal)]
 
     return (mass * surprisal).sum(axis, keepdims=True), pullback
 
@@ -242,14 +249,14 @@ def _soft_cross_entropy(logits: Array, mass: Array, *, axis: int) -> WithPullbac
 def _divergence(log_q: Array, p: Array) -> WithPullback:
     is_zero = p == 0
     log_ratio = jnp.where(is_zero, 0, jnp.log(jnp.where(is_zero, 1, p)) - log_q)
-    return p * log_ratio, lambda g: [-g * p, jnp.where(is_zero, 0, g * (log_ratio + 1))]
+    return p * log_ratio, lambda g: [-g * p, jnp.where(is_zero, 0, weigh(g, log_ratio + 1))]
 
 
 @custom_vjp
 def _divergence_of_logs(log_q: Array, log_p: Array) -> WithPullback:
     p = jnp.exp(log_p)
     log_ratio = jnp.where(p == 0, 0, log_p - log_q)
-    return p * log_ratio, lambda g: [-g * p, g * p * (log_ratio + 1)]
+    return p * log_ratio, lambda g: [-g * p, weigh(g * p, log_ratio + 1)]
 
 
 @custom_vjp
@@ -280,6 +287,6 @@ def _logistic(x: Array, positive: Array, negative: Array) -> WithPullback:
 
     def pullback(g: Array) -> list[Array]:
         slope = negative * lax.logistic(x) - positive * lax.logistic(-x)
-        return [g * slope, g * if_positive, g * if_negative]
+        return [g * slope, weigh(g, if_positive), weigh(g, if_negative)]
 
-    return positive * if_positive + negative * if_negative, pullback
+    return weigh(positive, if_positive) + weigh(negative, if_negative), pullback

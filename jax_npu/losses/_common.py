@@ -1,13 +1,14 @@
 """What all losses share: custom VJPs, reductions and argument checks."""
 
 import functools
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_npu._ops.arguments import (
     P,
@@ -18,6 +19,7 @@ from jax_npu._ops.arguments import (
     expect_shape,
     real,
 )
+from jax_npu._ops.explicit_sharding import Models, axes_of
 
 Pullback = Callable[[Array], Sequence[Array]]
 WithPullback = tuple[Array, Pullback]
@@ -25,14 +27,31 @@ WithPullback = tuple[Array, Pullback]
 REDUCTIONS = ("none", "mean", "sum")
 
 
-def loss(function: Callable[P, Array]) -> Callable[P, Array]:
-    """Marks a public loss. Its backward pass keeps nothing but the arguments."""
-    return compiled(function, remat=True)
+def loss(
+    *, along: int | None = None, indices: Sequence[str] = ()
+) -> Callable[[Callable[P, Array]], Callable[P, Array]]:
+    """Marks a public loss. Its backward pass keeps nothing but the arguments.
 
+    Args:
+      along: The axis of the inputs that one loss sums over, unless each element has its own.
+      indices: The arguments whose integers are class indices.
+    """
 
-def loss_of_indices(function: Callable[P, Array]) -> Callable[P, Array]:
-    """`loss`, for a `target` whose integers are class indices."""
-    return compiled(function, remat=True, indices=("target",))
+    def decorate(function: Callable[P, Array]) -> Callable[P, Array]:
+        parameters = inspect.signature(function).parameters.values()
+        operands = [x.name for x in parameters if x.default is x.empty]
+
+        def result_models(given: Mapping[str, Any]) -> list[Models]:
+            models = [axes_of(given[name]) for name in operands]
+            rank = len(models[0])
+            for axes in models:
+                if along is not None and len(axes) == rank > 0:
+                    del axes[min(along, rank - 1)]
+            return [models]
+
+        return compiled(result_models, remat=True, indices=indices)(function)
+
+    return decorate
 
 
 def custom_vjp(function: Callable[..., WithPullback]) -> Callable[..., Array]:
@@ -59,6 +78,11 @@ def custom_vjp(function: Callable[..., WithPullback]) -> Callable[..., Array]:
         return differentiable(*operands)
 
     return wrapper
+
+
+def weigh(weight: ArrayLike, x: Array) -> Array:
+    """`weight * x`, where a weight of 0 also cancels an infinity. A NaN still shows."""
+    return weight * jnp.where((weight == 0) & jnp.isinf(x), 0, x)
 
 
 def check_reduction(reduction: str, allowed: Sequence[str] = REDUCTIONS) -> None:

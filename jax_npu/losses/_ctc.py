@@ -1,6 +1,6 @@
 """Connectionist temporal classification: checks and target layouts around the lattice."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from jax_npu._ops.arguments import (
     static_integer,
 )
 from jax_npu._ops.ctc import negative_log_likelihood
+from jax_npu._ops.explicit_sharding import Models, axes_of
 from jax_npu.losses._common import reduce
 
 
@@ -85,7 +86,12 @@ def _lengths(name: str, value: Any, samples: int, limit: int) -> tuple[Array, np
     return lengths, known
 
 
-@compiled
+def _samples(given: Mapping[str, Any]) -> list[Models]:
+    counts = (axes_of(given[name]) for name in ("frame_counts", "label_counts"))
+    return [[axes_of(given["log_probs"])[1:-1], axes_of(given["targets"])[:-1], *counts]]
+
+
+@compiled(_samples)
 def _ctc_loss(
     log_probs: Array,
     targets: Array,

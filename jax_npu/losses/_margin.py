@@ -27,14 +27,14 @@ from jax_npu.losses._common import (
     custom_vjp,
     is_class,
     loss,
-    loss_of_indices,
     pick,
     reduce,
     sample_weights,
+    weigh,
 )
 
 
-@loss
+@loss()
 def margin_ranking_loss(
     input1: ArrayLike,
     input2: ArrayLike,
@@ -48,10 +48,10 @@ def margin_ranking_loss(
         floating("input1", input1), floating("input2", input2), real("target", target)
     )
     _expect_same_rank(input1=x1, input2=x2, target=y)
-    return reduce(_hinge(scalar("margin", margin, y) - y * (x1 - x2)), reduction, dtype)
+    return reduce(_hinge(scalar("margin", margin, y) - _lead(x1 - x2, y)), reduction, dtype)
 
 
-@loss
+@loss()
 def hinge_embedding_loss(
     input: ArrayLike, target: ArrayLike, margin: ArrayLike = 1.0, *, reduction: str = "mean"
 ) -> Array:
@@ -62,7 +62,7 @@ def hinge_embedding_loss(
     return reduce(jnp.where(y != -1, x, 0) + jnp.where(y != 1, apart, 0), reduction, dtype)
 
 
-@loss
+@loss(along=-1)
 def cosine_embedding_loss(
     input1: ArrayLike,
     input2: ArrayLike,
@@ -88,7 +88,7 @@ def cosine_embedding_loss(
     return reduce(jnp.where(y == 1, 1 - cosine, jnp.where(y == -1, apart, 0)), reduction, dtype)
 
 
-@loss_of_indices
+@loss(along=-1, indices=["target"])
 def multi_margin_loss(
     input: ArrayLike,
     target: ArrayLike,
@@ -109,11 +109,11 @@ def multi_margin_loss(
     expect_shape("target", target, scores.shape[:1], *([()] if scores.shape[0] == 1 else []))
     index = target.reshape(-1, 1)
     losses = _multi_margin(scores, index, scalar("margin", margin, scores), squared=p == 2)
-    losses *= sample_weights(weight, index, scores, 1) / scores.shape[1]
+    losses = weigh(sample_weights(weight, index, scores, 1) / scores.shape[1], losses)
     return reduce(losses.reshape(target.shape), reduction, dtype)
 
 
-@loss_of_indices
+@loss(along=-1, indices=["target"])
 def multilabel_margin_loss(
     input: ArrayLike, target: ArrayLike, *, reduction: str = "mean"
 ) -> Array:
@@ -133,7 +133,7 @@ def multilabel_margin_loss(
     return reduce(losses.reshape(target.shape[:-1]), reduction, dtype)
 
 
-@loss
+@loss(along=-1)
 def triplet_margin_loss(
     anchor: ArrayLike,
     positive: ArrayLike,
@@ -222,6 +222,12 @@ def _hinge(x: Array) -> WithPullback:
 
 
 @custom_vjp
+def _lead(difference: Array, target: Array) -> WithPullback:
+    """Their product. An infinite lead leaves the hinge at 0, and so must not reach a gradient."""
+    return weigh(target, difference), lambda g: [g * target, weigh(g, difference)]
+
+
+@custom_vjp
 def _cosine(x1: Array, x2: Array) -> WithPullback:
     scale1, scale2 = (lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-12) for x in (x1, x2))
     cosine = (x1 * x2).sum(-1, keepdims=True) * scale1 * scale2
@@ -244,7 +250,8 @@ def _norm(x: Array, *, p: float) -> WithPullback:
         slope = norm_slope(x, length, p)
         if p == math.inf:  # Unlike torch's cdist, its norm shares the gradient among ties.
             slope /= jnp.maximum(abs(slope).sum(-1, keepdims=True), 1)
-        return [g[..., None] * slope]
+        # An infinite length has no slope, which does not matter if the hinge is at 0.
+        return [jnp.where((g[..., None] == 0) & jnp.isinf(length), 0, g[..., None] * slope)]
 
     return length[..., 0], pullback
 
@@ -265,7 +272,7 @@ def _multi_margin(scores: Array, index: Array, margin: Array, *, squared: bool) 
     shortfalls = _shortfalls(scores, index, margin, is_class(index, scores, 1))
     slopes = 2 * shortfalls if squared else jnp.sign(shortfalls)
     value = (shortfalls * shortfalls if squared else shortfalls).sum(1, keepdims=True)
-    return value, lambda g: [g * _against_class(slopes, index)]
+    return value, lambda g: [_against_class(weigh(g, slopes), index)]
 
 
 @custom_vjp

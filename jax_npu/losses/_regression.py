@@ -10,10 +10,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_npu._ops.arguments import expect_shape, flag, floating, real, scalar, widen
-from jax_npu.losses._common import WithPullback, broadcast, custom_vjp, loss, reduce
+from jax_npu.losses._common import WithPullback, broadcast, custom_vjp, loss, reduce, weigh
 
 
-@loss
+@loss()
 def l1_loss(
     input: ArrayLike, target: ArrayLike, *, reduction: str = "mean", weight: ArrayLike | None = None
 ) -> Array:
@@ -23,7 +23,7 @@ def l1_loss(
     return reduce(losses, reduction, dtype, weights)
 
 
-@loss
+@loss()
 def mse_loss(
     input: ArrayLike, target: ArrayLike, *, reduction: str = "mean", weight: ArrayLike | None = None
 ) -> Array:
@@ -33,7 +33,7 @@ def mse_loss(
     return reduce(losses, reduction, dtype, weights)
 
 
-@loss
+@loss()
 def smooth_l1_loss(
     input: ArrayLike, target: ArrayLike, *, reduction: str = "mean", beta: ArrayLike = 1.0
 ) -> Array:
@@ -43,7 +43,7 @@ def smooth_l1_loss(
     return reduce(_smooth_absolute(errors, beta), reduction, dtype)
 
 
-@loss
+@loss()
 def huber_loss(
     input: ArrayLike,
     target: ArrayLike,
@@ -58,7 +58,7 @@ def huber_loss(
     return reduce(losses, reduction, dtype)
 
 
-@loss
+@loss()
 def poisson_nll_loss(
     input: ArrayLike,
     target: ArrayLike,
@@ -85,7 +85,7 @@ def poisson_nll_loss(
     return reduce(losses, reduction, dtype)
 
 
-@loss
+@loss()
 def gaussian_nll_loss(
     input: ArrayLike,
     target: ArrayLike,
@@ -141,7 +141,7 @@ def _weighted(losses: Array, weight: Any) -> tuple[Array, Array | None]:
         return losses, None
     weights = real("weight", weight).astype(losses.dtype)
     expect_shape("weight", weights, losses.shape)
-    return losses * weights, weights
+    return weigh(weights, losses), weights
 
 
 @custom_vjp
@@ -152,38 +152,44 @@ def _absolute(error: Array) -> WithPullback:
 
 @custom_vjp
 def _squared(error: Array) -> WithPullback:
-    return error * error, lambda g: [2 * g * error]
+    return error * error, lambda g: [weigh(g, 2 * error)]
 
 
 @custom_vjp
 def _smooth_absolute(error: Array, beta: Array) -> WithPullback:
     is_near = abs(error) < beta
     slope = jnp.where(is_near, error / jnp.where(beta > 0, beta, 1), jnp.sign(error))
-    return jnp.where(is_near, 0.5 * slope * error, slope * error - 0.5 * beta), lambda g: [
-        g * slope
-    ]
+    value = jnp.where(is_near, 0.5 * slope * error, slope * error - 0.5 * beta)
+    return value, lambda g: [g * slope, -0.5 * g * jnp.where(is_near, slope * slope, 1)]
 
 
 @custom_vjp
 def _huber(error: Array, delta: Array) -> WithPullback:
-    slope = jnp.where(abs(error) < delta, error, jnp.sign(error) * delta)
-    return slope * (error - 0.5 * slope), lambda g: [g * slope]
+    is_near = abs(error) < delta
+    slope = jnp.where(is_near, error, jnp.sign(error) * delta)
+    excess = jnp.where(is_near, 0, abs(error) - delta)
+    return slope * (error - 0.5 * slope), lambda g: [g * slope, weigh(g, excess)]
 
 
 @custom_vjp
 def _poisson_of_log_rate(log_rate: Array, count: Array) -> WithPullback:
     rate = jnp.exp(log_rate)
-    return rate - count * log_rate, lambda g: [g * (rate - count), -g * log_rate]
+    return rate - weigh(count, log_rate), lambda g: [weigh(g, rate - count), -weigh(g, log_rate)]
 
 
 @custom_vjp
 def _poisson_of_rate(rate: Array, count: Array, eps: Array) -> WithPullback:
     log_rate = jnp.log(rate + eps)
-    return rate - count * log_rate, lambda g: [g * (1 - count / (rate + eps)), -g * log_rate]
+
+    def pullback(g: Array) -> list[Array]:
+        ratio = count / jnp.where((count == 0) & (rate + eps == 0), 1, rate + eps)
+        return [weigh(g, 1 - ratio), -weigh(g, log_rate), -weigh(g, ratio)]
+
+    return rate - weigh(count, log_rate), pullback
 
 
 @custom_vjp
 def _gaussian(error: Array, var: Array) -> WithPullback:
     slope = error / var
     value = 0.5 * (jnp.log(var) + slope * error)
-    return value, lambda g: [g * slope, 0.5 * g * (1 / var - slope * slope)]
+    return value, lambda g: [weigh(g, slope), weigh(g, 0.5 * (1 / var - slope * slope))]

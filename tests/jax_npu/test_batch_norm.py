@@ -1,5 +1,7 @@
 """Batch-norm statistics and the layers built on them, against torch."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -148,7 +150,7 @@ def test_gather_stats_names_bad_arguments(name, value):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("input", C), ("axis", 2), ("mask", X), ("bias", X), ("training", False)]
+    ("name", "value"), [("input", C), ("axis", 2), ("mask", X.T), ("bias", X), ("training", False)]
 )
 def test_sync_batch_norm_names_bad_arguments(name, value):
     with pytest.raises(ValueError, match=name):
@@ -177,3 +179,67 @@ def test_axis_names_may_be_a_list():
 def test_bad_peers(options, error, message):
     with pytest.raises(error, match=message):
         jax_npu.sync_batch_norm(np.ones((2, 3), np.float32), None, None, **options)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "platform"),
+    [
+        ((4, 5, 3), -1, "npu"),
+        ((4, 5, 3), 1, "cpu"),
+        ((4, 1, 3), -1, "cpu"),
+        ((5, 3), -1, "cpu"),
+        ((5, 1), -1, "cpu"),
+        ((3,), 1, "cpu"),
+        ((), -1, "cpu"),
+    ],
+)
+def test_the_layers_take_the_masks_that_flax_takes(shape, axis, platform):
+    from flax import nnx
+
+    s = Samples()
+    x, flags = 3 + s.normal(4, 5, 3), np.arange(np.prod(shape, dtype=int)).reshape(shape) % 4 != 1
+    is_real = np.broadcast_to(flags, x.shape)
+
+    def with_nnx(kind, x):
+        layer = kind(x.shape[axis], axis=axis, momentum=0.0, rngs=nnx.Rngs(0))
+        return layer(x, False, mask=flags), layer.mean[...], layer.var[...]
+
+    def with_linen(kind, x):
+        layer = kind(False, axis, momentum=0.0)
+        variables = layer.init(jax.random.key(0), x, mask=flags)
+        y, state = layer.apply(variables, x, mask=flags, mutable="batch_stats")
+        return y, state["batch_stats"]["mean"], state["batch_stats"]["var"]
+
+    def step(apply, kind, x):
+        def total(x):
+            y, *running = apply(kind, x)
+            y = jnp.where(is_real, y, 0)
+            return jnp.sin(y).sum(), (y, *running)
+
+        gradient, results = jax.grad(total, has_aux=True)(x)
+        return gradient, *results
+
+    counts = np.moveaxis(is_real, axis, 0).sum((1, 2))
+    *wanted, variance = run_on("cpu", partial(step, with_nnx, nnx.BatchNorm), x)
+    wanted.append(variance * counts / (counts - 1))
+    for apply, module in (with_nnx, jax_npu.nnx), (with_linen, jax_npu.linen):
+        padded = np.where(is_real, x, np.nan)
+        results = run_on(platform, partial(step, apply, module.SyncBatchNorm), padded)
+        for got, want in zip(results, wanted, strict=True):
+            assert_close(got, want, 1e-3)
+
+
+def test_each_channel_counts_its_own_values_over_all_devices():
+    x = np.float32([[[1, 2, 9], [3, 9, 9]], [[5, 9, 9], [7, 6, 9]]])
+
+    def normalize(x):
+        running = jnp.full(3, 8.0)
+        options = {"momentum": 1.0, "axis_name": "i", "mask": x != 9}
+        return jax_npu.sync_batch_norm(x, running, running, **options)
+
+    output, mean, variance = jax.vmap(normalize, axis_name="i")(x)
+    assert_close(output, np.where(x == 9, 0, (x - 4) / np.sqrt([5, 4, 1])))
+    assert_close(mean[0], [4, 4, 8])
+    assert_close(variance[1], [20 / 3, 8, 8])
+    with pytest.raises(ValueError, match="mask must have size 1 along axis 1"):
+        jax_npu.batch_norm_stats(x[0], mask=x[0] != 9)

@@ -180,6 +180,72 @@ def test_mean_in_half_precision(case):
     case.astype(dtype).check("mean", platform=platform)
 
 
+INF = np.inf
+FORBIDDEN = np.float32([[-INF, 1, 2], [-INF, 0.5, -1]])
+ENDS, WEIGHTS = np.float32([-INF, 1, INF]), np.float32([0, 2, 0])
+CANCELLED = [
+    case("cross_entropy", FORBIDDEN, np.int32([1, 2]), label_smoothing=np.zeros((), "f")),
+    case("cross_entropy", FORBIDDEN, np.int32([1, 2]), weight=BITS[:3], label_smoothing=0.2),
+    case("cross_entropy", FORBIDDEN, np.int32([0, 1]), weight=BITS[:3]),
+    case("cross_entropy", FORBIDDEN, np.int32([-100, 1]), weight=uniform(3)),
+    case("cross_entropy", FORBIDDEN, np.float32([[0, 0.5, 0.5], [0, 0, 1]])),
+    case("cross_entropy", FORBIDDEN, uniform(2, 3), weight=BITS[:3], label_smoothing=0.2),
+    case("nll_loss", FORBIDDEN, np.int32([0, 1]), weight=BITS[:3]),
+    case("multi_margin_loss", FORBIDDEN, np.int32([0, 1]), weight=BITS[:3], p=2),
+    *(case(x, ENDS, BITS[:3], weight=WEIGHTS) for x in ("l1_loss", "mse_loss", "huber_loss")),
+    case("binary_cross_entropy_with_logits", ENDS, np.float32([0, 0.3, 1])),
+    case("binary_cross_entropy_with_logits", ENDS, uniform(3), weight=WEIGHTS),
+    case("binary_cross_entropy_with_logits", normal(3), WEIGHTS / 2, pos_weight=abs(ENDS)),
+    case("multilabel_soft_margin_loss", ENDS, np.float32([0, 0, 1])),
+    case("soft_margin_loss", ENDS, BITS[:3]),
+    case("margin_ranking_loss", ENDS, BITS[:3], np.float32([0, 1, 1]), margin=0.5),
+    case("poisson_nll_loss", ENDS[:2], BITS[:2]),
+    case("triplet_margin_loss", BITS[:3], 2 * BITS[:3], ENDS),
+]
+
+
+@each(CANCELLED)
+def test_a_factor_of_zero_cancels_an_infinity(case):
+    """torch gives NaN for many of these. The limit is what it gives for a large number."""
+    finite = [to_torch(np.clip(x, -1e4, 1e4).astype(x.dtype)) for x in case.args]
+    want = case.call(F, finite[0].requires_grad_(), *finite[1:], reduction="sum")
+    want.backward()
+    floats = [i for i, x in enumerate(case.args) if x.dtype.kind == "f"]
+    step = jax.value_and_grad(lambda *xs: case.call(losses, *xs, reduction="sum"), floats)
+    value, gradients = run_on("npu" if case is CANCELLED[0] else "cpu", step, *case.args)
+    assert_close(value, want)
+    assert_close(gradients[0], finite[0].grad)
+    assert not any(np.isnan(x).any() for x in gradients)
+
+
+def test_zero_cancels_no_nan_and_no_infinity_that_has_weight():
+    x = np.float32([np.nan, INF, INF])
+    errors = losses.mse_loss(x, 0 * BITS[:3], weight=BITS[[0, 0, 1]], reduction="none")
+    np.testing.assert_array_equal(errors, [np.nan, 0, INF])
+    smoothed = jax.jit(lambda s: losses.cross_entropy(FORBIDDEN, [0, 1], label_smoothing=s))
+    assert smoothed(0.1) == smoothed(1.0) == INF
+
+
+def test_a_rate_of_zero_explains_a_count_of_zero():
+    step = jax.value_and_grad(lambda x: losses.poisson_nll_loss(x, 0.0, log_input=False, eps=0))
+    assert step(0.0) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [("huber_loss", "delta"), ("smooth_l1_loss", "beta"), ("poisson_nll_loss", "eps")],
+)
+def test_the_gradient_in_an_option_is_its_finite_difference(name, option):
+    x, y = uniform(2, 40, high=2)
+    fixed = {"log_input": False} if option == "eps" else {}
+
+    def total(module, x, y, value):
+        return getattr(module, name)(x, y, **{option: value}, **fixed)
+
+    above, below = (total(F, to_torch(x), to_torch(y), 0.5 + h) for h in (1e-6, -1e-6))
+    assert_close(jax.grad(total, 3)(losses, x, y, 0.5), (above - below) / 2e-6)
+
+
 def test_float16_mean_is_accumulated_in_float32():
     logits = np.float16(8 * normal(4, 8, 2048))
     case("cross_entropy", logits, classes(4, 2048, count=8)).check("mean", tolerance=5e-3)

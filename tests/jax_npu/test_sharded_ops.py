@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from torch_oracle import F, Samples, assert_close, to_torch, torch
 
 import jax_npu
 from jax_npu import losses
+from tests.jax_npu import explicit_sharding
 
 ROWS = P("data")
 
@@ -204,3 +206,60 @@ def test_cdist_under_awkward_shardings(prepare, specs):
     cdist_in_torch(prepare(x1), x2).sum().backward()
     for got, want in zip(step(*place(mesh, args, specs)), (x1.grad, x2.grad), strict=True):
         assert_close(got, want)
+
+
+@pytest.mark.parametrize("name", explicit_sharding.CASES)
+def test_explicit_sharding_of_two_axes_and_of_operands_that_disagree(name):
+    args = explicit_sharding.CASES[name].args
+    last = [(i, x.ndim - 1) for i, x in enumerate(args) if x.ndim and x.shape[-1] > 1]
+    leading = [(0, args[0].ndim - 2)] * (args[0].ndim > 1)
+    specs = explicit_sharding.specs(args, a=last[:1], b=leading + last[1:])
+    is_sampled = name in ("cross_entropy", "ctc_loss", "cdist", "batch norm of values")
+    explicit_sharding.check(name, "npu" if is_sampled else "cpu", [specs])
+
+
+@pytest.mark.parametrize(
+    ("function", "specs", "wanted"),
+    [
+        (cross_entropy(losses), [P("a", "b", None), P(None, None)], P("a", None)),
+        (cross_entropy(losses), [P(None, "a", None), P(None, "b")], P(None, "b")),
+        (functools.partial(losses.l1_loss, reduction="none"), [P(None, "a"), P("b")], P(None, "a")),
+        (losses.l1_loss, [P("a", "b"), P(None)], P()),
+        (jax_npu.cdist, [P("a", None), P("b", None)], P("a", "b")),
+        (jax_npu.cdist, [P("a", "b"), P("a", None)], P("a", None)),
+    ],
+)
+def test_results_are_sharded_like_their_operands_with_no_mesh_set(function, specs, wanted):
+    mesh = jax.make_mesh((2, 2), ("a", "b"), devices=jax.devices("cpu")[:4])
+    is_index = [False, len(specs[0]) == 3]
+    args = [
+        np.ones((4,) * len(x), int if i else float) for x, i in zip(specs, is_index, strict=True)
+    ]
+    result = function(*place(mesh, args, specs))
+    assert jax.typeof(result).sharding.spec == wanted
+    assert_close(result, function(*args))
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_sharded_channels_of_batch_norm_need_no_communication(axis_type):
+    x, mesh = Samples().normal(6, 8, 5), four_devices("npu", axis_type)
+    step = jax.grad(lambda x: jnp.sin(jax_npu.sync_batch_norm(x, None, None)[0]).sum())
+    with jax.set_mesh(mesh):
+        program = jax.jit(step).lower(*place(mesh, [x], [P(None, "data")])).compile()
+    assert not re.search("all_|permute", program.as_text().replace("-", "_"))
+
+
+def test_batch_norm_over_a_mapped_axis_with_explicitly_sharded_channels():
+    x, mesh = (
+        Samples().normal(6, 4),
+        jax.make_mesh((2, 2), ("a", "b"), devices=jax.devices("npu")[:4]),
+    )
+
+    @jax.jit
+    @jax.shard_map(out_specs=P("a"), axis_names={"a"})
+    def normalize(x):
+        return jax_npu.sync_batch_norm(x, None, None, axis_name="a")[0]
+
+    with jax.set_mesh(mesh):
+        got = normalize(jax.device_put(x, P("a", "b")))
+    assert_close(got, F.batch_norm(to_torch(x), None, None, training=True))
