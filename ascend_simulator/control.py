@@ -10,7 +10,7 @@ from pathlib import Path
 import ascend_simulator
 
 # In the order of acl/control.h.
-FAULTS = ("out_of_memory", "device_fault", "executor_reuse", "lost_wait", "capture")
+FAULTS = ("out_of_memory", "device_fault", "executor_reuse", "lost_wait", "capture", "operator_load", "peer_copy", "abort")
 
 
 @functools.cache
@@ -73,7 +73,9 @@ def inject_fault(kind: str, after: int = 0, count: int = 1) -> None:
     "out_of_memory" fails an allocation, or the loading of a kernel. "device_fault" makes a kernel
     fault instead of running, which the next wait on its stream reports. "executor_reuse" refuses
     to make an aclnn executor repeatable. "lost_wait" ignores a stream's wait for an unfinished
-    event, as if the caller had forgotten it. "capture" spoils a graph's capture.
+    event, as if the caller had forgotten it. "capture" spoils a graph's capture. "operator_load"
+    fails an aclnn launch, as when there is no memory for its code. "peer_copy" refuses a copy
+    between two devices, and "abort" refuses to abort a stream.
     """
     if kind not in FAULTS:
         raise ValueError(f"the fault must be one of {', '.join(FAULTS)}, not {kind!r}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import functools
 import itertools
 import struct
@@ -20,6 +21,7 @@ from jax_npu._progress import progress_shown
 
 if TYPE_CHECKING:
     from jax_npu._runtime import Runtime
+    from stablehlo_lowering.ir.target import Target
     from stablehlo_lowering.program import HostCallback, Program
     from stablehlo_lowering.toolchain import KernelCompiler
 
@@ -46,9 +48,7 @@ class Compilation:
         self.fingerprint = fingerprint
         self.callbacks: Sequence[Callable[..., Any]] = ()
         self._origin = origin
-        assignment = xla_client.CompileOptions.ParseFromString(options).device_assignment
-        assignment = assignment or xla_client.DeviceAssignment.create(np.zeros((1, 1), int))
-        self.device_assignment = assignment.serialize()
+        self.device_assignment = _device_assignment(options)
         self.device_ids = _device_ids(self.device_assignment)
 
     @property
@@ -101,17 +101,20 @@ class Compiler:
         self._serial_numbers = itertools.count()
         self._loaded: weakref.WeakValueDictionary[str, Compilation] = weakref.WeakValueDictionary()
 
-    def compile(self, code: bytes, options: bytes) -> Compilation:
+    def compile(
+        self, code: bytes, options: bytes, homes: Sequence[tuple[int, int]] = ()
+    ) -> Compilation:
+        """`homes` has the host and the process of each device of the job."""
         import stablehlo_lowering
 
-        runtime = self._runtime
+        runtime, target = self._runtime, self._target(options, homes)
         with self._lock:
             kernel_compiler = self.kernel_compiler
         self._compiling_threads.add(threading.get_ident())
         try:
             with progress_shown(kernel_compiler):
                 program = stablehlo_lowering.compile_module(
-                    code, options, runtime.target(), kernel_compiler, runtime.settings.dump_dir
+                    code, options, target, kernel_compiler, runtime.settings.dump_dir
                 )
         finally:
             self._compiling_threads.discard(threading.get_ident())
@@ -174,6 +177,13 @@ class Compiler:
             message = str(error) or type(error).__name__
         return code or _INTERNAL, message.encode(errors="backslashreplace")
 
+    def _target(self, options: bytes, homes: Sequence[tuple[int, int]]) -> Target:
+        from stablehlo_lowering.ir.target import Seat
+
+        ids = _device_ids(_device_assignment(options)) if len(set(homes)) > 1 else ()
+        seats = tuple(Seat(*homes[device], device) for device in ids)
+        return dataclasses.replace(self._runtime.target(), seats=seats)
+
     def _load(self, program: Program, options: bytes) -> Compilation:
         waiting.watch_reads()  # Not earlier: other platforms would pay for it.
         # Equal programs may have different callbacks, so no two share a fingerprint.
@@ -181,6 +191,11 @@ class Compiler:
         compilation = Compilation(program, options, self._origin, fingerprint)
         self._loaded[fingerprint] = compilation
         return compilation
+
+
+def _device_assignment(options: bytes) -> bytes:
+    assignment = xla_client.CompileOptions.ParseFromString(options).device_assignment
+    return (assignment or xla_client.DeviceAssignment.create(np.zeros((1, 1), int))).serialize()
 
 
 def _device_ids(assignment: bytes) -> list[int]:

@@ -30,6 +30,9 @@ enum class InjectedFault {
   kExecutorReuse,
   kLostWait,
   kCapture,
+  kOperatorLoad,
+  kPeerCopy,
+  kAbort,
   kCount
 };
 

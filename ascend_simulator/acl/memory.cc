@@ -250,6 +250,11 @@ ASCEND_EXPORT aclError aclrtMemcpyAsync(void* destination, size_t capacity, cons
     Require(Locate({source, size}, "the source") == &stream->device ||
                 Locate({destination, size}, "the destination") == &stream->device,
             ACL_ERROR_RT_PARAM_INVALID, "neither address is on the stream's device");
+    Require(kind != ACL_MEMCPY_DEVICE_TO_DEVICE ||
+                Locate({source, size}, "the source") ==
+                    Locate({destination, size}, "the destination") ||
+                !Strikes(InjectedFault::kPeerCopy),
+            ACL_ERROR_RT_FEATURE_NOT_SUPPORT, "the peer cannot reach this memory (injected)");
     const bool is_pageable = kind != ACL_MEMCPY_DEVICE_TO_DEVICE && transfer.IsPageable();
     if (is_pageable) RequireNotCapturing(*stream, "a copy of pageable memory");
     stream->Submit([transfer, is_pageable] {

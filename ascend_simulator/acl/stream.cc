@@ -159,7 +159,11 @@ ASCEND_EXPORT aclError aclrtSynchronizeStream(aclrtStream stream) {
 }
 
 ASCEND_EXPORT aclError aclrtStreamAbort(aclrtStream stream) {
-  return Enter(kAcl, __func__, [&] { Stream::InCurrentContext(stream)->Abort(); });
+  return Enter(kAcl, __func__, [&] {
+    Require(!Strikes(InjectedFault::kAbort), ACL_ERROR_RT_FEATURE_NOT_SUPPORT,
+            "the firmware cannot abort this stream (injected)");
+    Stream::InCurrentContext(stream)->Abort();
+  });
 }
 
 // The marker of Huawei's profiling tools. Here it labels the work that this thread submits next.

@@ -108,6 +108,9 @@ void Execute(const char* name, void* workspace, uint64_t workspace_size, aclOpEx
   RequireValid(workspace_size >= operation->workspace_bytes(), "the workspace must have ",
                operation->workspace_bytes(), " bytes, not ", workspace_size);
 
+  Require(!Strikes(InjectedFault::kOperatorLoad), ACLNN_ERR_INNER,
+          "there is no memory for the operator's code (injected)");
+
   std::vector<Range> ranges = Ranges(*executor, {workspace, operation->workspace_bytes()});
   CheckMemory(device, *operation, ranges);
   const bool deferred = machine.checking;

@@ -17,6 +17,7 @@ namespace ascend_simulator {
 namespace {
 
 constexpr uint64_t kMaxCount = uint64_t{1} << 40;
+constexpr char kNanByte = '\xFF';  // Makes a NaN of every float type, at any offset.
 
 template <typename T>
 void Reduce(HcclReduceOp op, char* total_bytes, const char* part_bytes, size_t size) {
@@ -152,9 +153,21 @@ class Batch {
     traffic_.over_busiest_link = std::max(traffic_.over_busiest_link, message.size);
   }
 
+  // All of `buffer` up to the end of the last receive is written, and holds garbage between them.
+  void OverwriteGaps(const void* buffer) {
+    uintptr_t end = reinterpret_cast<uintptr_t>(buffer);
+    for (const Range& run : traffic_.written) {
+      if (run.size > 0) end = std::max(end, run.begin() + run.size);
+    }
+    spoiled_ = {static_cast<char*>(const_cast<void*>(buffer)),
+                end - reinterpret_cast<uintptr_t>(buffer)};
+    traffic_.written = {{spoiled_.data, spoiled_.size}};
+  }
+
   void Submit(aclrtStream stream) const {
     Communicator::Submit(handle_, stream, traffic_, [*this](Communicator& c) {
       c.Agree(agreements_);
+      std::fill_n(spoiled_.data, spoiled_.size, kNanByte);
       c.Exchange(remote_);
       CopyLocally();
     });
@@ -175,6 +188,7 @@ class Batch {
 
   HcclComm handle_;
   Traffic traffic_;
+  Piece spoiled_{};
   std::vector<Agreement> agreements_;
   std::vector<Message> remote_, local_sends_, local_receives_;
 };
@@ -284,6 +298,8 @@ ASCEND_EXPORT HcclResult HcclAlltoAllV(const void* send, const void* send_counts
                 static_cast<const char*>(receive) + entry(receive_offsets, receive_type).bytes(),
                 entry(receive_counts, receive_type));
     }
+    // Several of HCCL's routines receive into their own buffer, and copy it out as one block.
+    batch.OverwriteGaps(receive);
     batch.Submit(stream);
   }));
 }

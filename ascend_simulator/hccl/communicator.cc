@@ -1,11 +1,14 @@
 #include "ascend_simulator/hccl/communicator.h"
 
+#include <unistd.h>
+
 #include <array>
 #include <cstdio>
 #include <cstdlib>
 #include <map>
 #include <mutex>
 #include <random>
+#include <set>
 
 #include "ascend_simulator/acl/handles.h"
 #include "ascend_simulator/acl/stream.h"
@@ -113,6 +116,23 @@ void Communicator::AgreeWithAll(const std::string& call) {
   Agree(agreements);
 }
 
+// A card would not refuse, but would place pieces by host and ignore the ranks.
+void Communicator::CheckRankOrder() {
+  std::vector<pid_t> hosts(size(), getpid());
+  std::vector<Message> messages;
+  for (int peer = 0; peer < size(); ++peer) {
+    if (peer == rank()) continue;
+    messages.push_back({true, peer, reinterpret_cast<char*>(&hosts[rank()]), sizeof(pid_t)});
+    messages.push_back({false, peer, reinterpret_cast<char*>(&hosts[peer]), sizeof(pid_t)});
+  }
+  mesh_.Exchange(std::move(messages), Timeout("HCCL_CONNECT_TIMEOUT", kConnectTimeout));
+  std::set<pid_t> seen;
+  for (int peer = 0; peer < size(); ++peer) {
+    Require(seen.insert(hosts[peer]).second || hosts[peer] == hosts[peer - 1], HCCL_E_PARA,
+            "the ranks of different hosts are interleaved at rank ", peer);
+  }
+}
+
 // The root info is a random name under which the ranks find each other.
 ASCEND_EXPORT HcclResult HcclGetRootInfo(HcclRootInfo* root) {
   return HcclResult(Enter(kHccl, __func__, [&] {
@@ -133,7 +153,9 @@ ASCEND_EXPORT HcclResult HcclCommInitRootInfo(uint32_t size, const HcclRootInfo*
             "the root info is not from HcclGetRootInfo");
     Require(rank < size && size <= kMaxRanks, HCCL_E_PARA, "there can be no rank ", rank, " of ",
             size);
-    created = Handles<Communicator>::Add(std::make_shared<Communicator>(name, size, rank));
+    const auto joined = std::make_shared<Communicator>(name, size, rank);
+    joined->CheckRankOrder();
+    created = Handles<Communicator>::Add(joined);
   }));
 }
 

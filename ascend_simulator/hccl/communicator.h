@@ -49,6 +49,9 @@ class Communicator {
   void AgreeWithAll(const std::string& call);
 
   void Exchange(std::vector<Message> messages) { mesh_.Exchange(std::move(messages), timeout_); }
+  // Throws unless the ranks of each host are side by side. Each process stands for a host.
+  void CheckRankOrder();
+
   void Leave() { mesh_.Leave(); }
 
  private:

@@ -19,26 +19,31 @@ class FrameworkStore : public KeyValueStore {
     Call(callbacks_.kv_put_callback, callbacks_.kv_put_user_arg, key, args);
   }
 
-  std::string Get(const std::string& key) override {
-    PJRT_KeyValueGetCallback_Args args{};
-    args.timeout_in_ms = kTimeoutSeconds * 1000;
-    Call(callbacks_.kv_get_callback, callbacks_.kv_get_user_arg, key, args);
-    std::string value(args.value, args.value_size);
-    args.value_deleter_callback(args.value);
-    return value;
-  }
-
   void Close() {
     std::unique_lock lock(mutex_);
     is_closed_ = true;
   }
 
  private:
+  std::optional<std::string> WaitFor(const std::string& key, Seconds timeout) override {
+    PJRT_KeyValueGetCallback_Args args{};
+    args.timeout_in_ms = std::chrono::milliseconds(timeout).count();
+    const Status failure =
+        Try([&] { Call(callbacks_.kv_get_callback, callbacks_.kv_get_user_arg, key, args); });
+    if (failure && failure->code() == Code::kDeadlineExceeded) return {};
+    ThrowIfFailed(failure);
+    std::string value(args.value, args.value_size);
+    args.value_deleter_callback(args.value);
+    return value;
+  }
+
   template <typename Args>
   void Call(PJRT_Error* (*callback)(Args*), void* user_arg, const std::string& key, Args& args) {
-    PJRT_CallbackError make_error = [](int, const char* message, size_t size) {
-      return ToPjrt(Error(Code::kUnavailable, "Could not reach the job's other processes: " +
-                                                  std::string(message, size)));
+    PJRT_CallbackError make_error = [](int code, const char* message, size_t size) {
+      const bool is_late = code == static_cast<int>(Code::kDeadlineExceeded);
+      return ToPjrt(
+          Error(is_late ? Code::kDeadlineExceeded : Code::kUnavailable,
+                "Could not reach the job's other processes: " + std::string(message, size)));
     };
     args.struct_size = sizeof args;
     Expose(key, args.key, args.key_size);

@@ -36,7 +36,8 @@ void Compile(PJRT_Client_Compile_Args& args) {
   }
   args.executable = Load(
       *args.client, InstalledCompiler().Compile({program.code, program.code_size},
-                                                {args.compile_options, args.compile_options_size}));
+                                                {args.compile_options, args.compile_options_size},
+                                                *args.client->cluster));
 }
 
 void Deserialize(PJRT_Executable_DeserializeAndLoad_Args& args) {

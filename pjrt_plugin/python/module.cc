@@ -7,6 +7,7 @@
 
 #include "pjrt_plugin/python/interpreter.h"
 #include "pjrt_plugin/python/program_reader.h"
+#include "pjrt_plugin/runtime/cluster.h"
 #include "pjrt_plugin/runtime/compiler.h"
 #include "pjrt_plugin/runtime/device.h"
 #include "pjrt_plugin/runtime/replay.h"
@@ -102,9 +103,13 @@ class PythonCompiler : public Compiler {
   explicit PythonCompiler(py::object compiler)
       : compiler_(compiler), explain_(compiler.attr("explain")) {}
 
-  std::shared_ptr<const Compilation> Compile(std::string_view code,
-                                             std::string_view options) override {
-    return Call("compile", code, options);
+  std::shared_ptr<const Compilation> Compile(std::string_view code, std::string_view options,
+                                             const Cluster& cluster) override {
+    std::vector<std::pair<int, int>> homes;
+    for (const Cluster::Member& member : cluster.members()) {
+      homes.emplace_back(member.host, member.process);
+    }
+    return Call("compile", code, options, homes);
   }
 
   std::shared_ptr<const Compilation> Deserialize(std::string_view bytes,
@@ -113,11 +118,12 @@ class PythonCompiler : public Compiler {
   }
 
  private:
+  template <typename... Rest>
   std::shared_ptr<const Compilation> Call(const char* method, std::string_view bytes,
-                                          std::string_view options) {
+                                          std::string_view options, const Rest&... rest) {
     return InPython(explain_, /*is_requested=*/true, [&] {
       return std::make_shared<PythonCompilation>(
-          compiler_.attr(method)(py::bytes(bytes), py::bytes(options)), explain_);
+          compiler_.attr(method)(py::bytes(bytes), py::bytes(options), rest...), explain_);
     });
   }
 

@@ -294,8 +294,9 @@ class ProgramReader {
         {Collective::kAllToAll, Collective::kSum, ReadAddress(step.attr("send")),
          ReadAddress(step.attr("receive")), Get<uint64_t>(step, "row_bytes"),
          &ElementType::Named("uint8"), Get<std::vector<std::vector<size_t>>>(step, "groups"),
-         Collective::Ragged{ReadAddress(step.attr("table")), Get<size_t>(step, "slices"),
-                            Get<size_t>(step, "send_rows"), Get<size_t>(step, "receive_rows")}});
+         Collective::Ragged{ReadAddress(step.attr("table")), ReadAddress(step.attr("staging")),
+                            Get<size_t>(step, "slices"), Get<size_t>(step, "send_rows"),
+                            Get<size_t>(step, "receive_rows")}});
     return {program.collectives.size() - 1};
   }
 

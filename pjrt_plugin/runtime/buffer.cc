@@ -16,14 +16,21 @@ void Transfer(Device& device, void* to, const void* from, size_t size, aclrtMemc
   CANN_CALL(aclrtMemcpy, to, size, from, size, kind);
 }
 
+void CopyDirectly(Device& source, const char* from, char* to, size_t size) {
+  source.context.Activate();
+  const aclrtStream stream = source.transfer_stream.Get();
+  Mark("device_put", stream);
+  CANN_CALL(aclrtMemcpyAsync, to, size, from, size, ACL_MEMCPY_DEVICE_TO_DEVICE, stream);
+  CANN_CALL(aclrtSynchronizeStream, stream);
+}
+
 void CopyBetween(Device& source, const char* from, Device& target, char* to, size_t size) {
   if (size == 0) return;
+  if (&source == &target) return CopyDirectly(source, from, to, size);
   if (Runtime::Get().Connect(source, target)) {
-    source.context.Activate();
-    const aclrtStream stream = source.transfer_stream.Get();
-    Mark("device_put", stream);
-    CANN_CALL(aclrtMemcpyAsync, to, size, from, size, ACL_MEMCPY_DEVICE_TO_DEVICE, stream);
-    return CANN_CALL(aclrtSynchronizeStream, stream);
+    // The vendor's guide sets memory aside for such copies, and does not say that ours will do.
+    if (!Try([&] { CopyDirectly(source, from, to, size); })) return;
+    Runtime::Get().Separate(source, target);
   }
   std::vector<char> staging(std::min(size, size_t{16} << 20));
   for (size_t done = 0; done < size; done += staging.size()) {

@@ -6,26 +6,15 @@
 #include <vector>
 
 #include "pjrt_plugin/runtime/device.h"
+#include "pjrt_plugin/runtime/key_value_store.h"
 
 namespace npu {
-
-// Where processes, or the devices of one process, leave each other small messages.
-class KeyValueStore {
- public:
-  virtual ~KeyValueStore() = default;
-  virtual void Put(const std::string& key, const std::string& value) = 0;
-  // Waits for the key, and throws after kTimeoutSeconds.
-  virtual std::string Get(const std::string& key) = 0;
-
-  static constexpr int kTimeoutSeconds = 120;  // HCCL's own default for connecting.
-};
-
-std::shared_ptr<KeyValueStore> MakeLocalStore();
 
 // The devices of every process, numbered by process and then by ordinal.
 class Cluster {
  public:
   struct Member {
+    int host;  // The number of the first process on the same machine.
     int process;
     int ordinal;
     std::string soc;
@@ -40,13 +29,24 @@ class Cluster {
   // Null for a device of another process.
   Device* LocalDevice(int id) const;
 
-  // The communicator of the devices `ids`, in rank order, for the one of them at `rank`.
-  Communicator& FindCommunicator(const std::vector<int>& ids, size_t rank) const;
+  // The order that a communicator gives these devices. HCCL needs each host's ranks side by side,
+  // so a group that spans processes is sorted by host. Any other keeps its order.
+  std::vector<int> InRankOrder(std::vector<int> ids) const;
 
-  // Waits for every member to do the same from its own queue.
+  // The communicator of the devices `ids`, in any order, for the local one `own`.
+  Communicator& FindCommunicator(const std::vector<int>& ids, int own) const;
+
+  // These wait for every member to do the same from its own queue.
+
+  // HCCL sets up links at the first call that needs them, and gives a late peer only minutes. So
+  // the members wait for each other here, for hours, before calls that they have not made yet.
+  // `digest` stands for those calls.
+  void Meet(Communicator& communicator, size_t digest) const;
   void Connect(Communicator& communicator) const;
 
  private:
+  bool SpansProcesses(const std::vector<int>& ids) const;
+
   const int process_;
   const std::shared_ptr<KeyValueStore> store_;
   std::string prefix_;

@@ -1,6 +1,7 @@
 #include "pjrt_plugin/runtime/collective_call.h"
 
 #include <algorithm>
+#include <sstream>
 #include <string>
 
 #include "pjrt_plugin/error.h"
@@ -10,6 +11,8 @@ namespace {
 
 // Collectives that only move data treat every type as bytes.
 constexpr HcclDataType kBytes = HCCL_DATA_TYPE_INT8;
+
+constexpr size_t kStreamCopyAlignment = 64;
 
 HcclDataType ReducedType(const ElementType& element) {
   if (element.name == "float32") return HCCL_DATA_TYPE_FP32;
@@ -28,26 +31,68 @@ HcclReduceOp ReduceOp(Collective::Reduction reduction) {
   return kOps[reduction];
 }
 
+std::vector<int> DevicesOf(const std::vector<size_t>& group, const std::vector<int>& device_ids) {
+  std::vector<int> ids;
+  for (const size_t member : group) ids.push_back(device_ids.at(member));
+  return ids;
+}
+
+// Copies in the stream's order, from and to any address.
+void CopyRows(char* to, const char* from, size_t size, aclrtStream stream) {
+  if (size == 0) return;
+  const auto addresses = reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from);
+  if (addresses % kStreamCopyAlignment == 0) {
+    return CANN_CALL(aclrtMemcpyAsync, to, size, from, size, ACL_MEMCPY_DEVICE_TO_DEVICE, stream);
+  }
+  CANN_CALL(aclrtSynchronizeStream, stream);
+  CANN_CALL(aclrtMemcpy, to, size, from, size, ACL_MEMCPY_DEVICE_TO_DEVICE);
+}
+
 }  // namespace
+
+void CheckRankOrder(const Collective& op, const Cluster& cluster,
+                    const std::vector<int>& device_ids) {
+  if (op.kind == Collective::kAllReduce || op.kind == Collective::kPermute || op.ragged) return;
+  for (const std::vector<size_t>& group : op.groups) {
+    const std::vector<int> ids = DevicesOf(group, device_ids);
+    if (ids == cluster.InRankOrder(ids)) continue;
+    throw Error(Code::kFailedPrecondition,
+                "The program was compiled for devices that were spread over the hosts in another "
+                "way. Compile it again.");
+  }
+}
+
+size_t DigestOf(const std::vector<Collective>& ops, const std::vector<int>& device_ids) {
+  std::ostringstream text;
+  for (const Collective& op : ops) {
+    text << op.kind << ' ' << op.reduction << ' ' << op.count << ' ' << op.element->name;
+    for (const std::vector<size_t>& group : op.groups) {
+      for (const int id : DevicesOf(group, device_ids)) text << ' ' << id;
+      text << ';';
+    }
+  }
+  return std::hash<std::string>()(text.str());
+}
 
 CollectiveCall::CollectiveCall(const Collective& op, const Cluster& cluster,
                                const std::vector<int>& device_ids, size_t partition)
     : op_(op) {
+  const int own = device_ids.at(partition);
   if (op.kind == Collective::kPermute) {
-    for (const std::vector<size_t>& pair : op.groups) {
-      if (pair.at(0) == partition) target_ = pair.at(1);
-      if (pair.at(1) == partition) source_ = pair.at(0);
-    }
     // Every device helps to make the communicator, whether or not it uses it here.
-    if (device_ids.size() > 1) communicator_ = &cluster.FindCommunicator(device_ids, partition);
+    if (device_ids.size() > 1) communicator_ = &cluster.FindCommunicator(device_ids, own);
+    for (const std::vector<size_t>& pair : op.groups) {
+      if (pair.at(0) == partition) target_ = RankOf(device_ids.at(pair.at(1)));
+      if (pair.at(1) == partition) source_ = RankOf(device_ids.at(pair.at(0)));
+    }
     return;
   }
   for (const std::vector<size_t>& group : op.groups) {
-    const auto position = std::find(group.begin(), group.end(), partition);
-    if (position == group.end()) continue;
-    std::vector<int> ids;
-    for (const size_t member : group) ids.push_back(device_ids.at(member));
-    if (ids.size() > 1) communicator_ = &cluster.FindCommunicator(ids, position - group.begin());
+    if (std::count(group.begin(), group.end(), partition) == 0) continue;
+    const std::vector<int> ids = DevicesOf(group, device_ids);
+    if (ids.size() > 1) communicator_ = &cluster.FindCommunicator(ids, own);
+    if (!op.ragged) return;
+    for (const int id : ids) rank_at_.push_back(RankOf(id));
     return;
   }
   throw Error(Code::kInvalidArgument,
@@ -85,39 +130,63 @@ void CollectiveCall::Run(const Frame& frame, aclrtStream stream) const {
 // HCCL moves one run of rows between each pair of ranks, so each slice takes a call.
 void CollectiveCall::RunRagged(const std::vector<int32_t>& table, const Frame& frame,
                                aclrtStream stream) const {
-  struct Runs {
-    std::vector<uint64_t> offsets, sizes;  // In bytes, by rank.
-  };
   const Collective::Ragged& ragged = *op_.ragged;
-  const size_t part_length = table.size() / 4;
-  const auto read = [&](size_t part, size_t slice, size_t rows, const char* array) {
-    Runs runs;
-    for (size_t rank = 0; rank < ranks(); ++rank) {
-      const size_t entry = part * part_length + rank * ragged.slices + slice;
-      const int64_t count = table[entry + part_length], first = count == 0 ? 0 : table[entry];
-      if (first < 0 || count < 0 || first + count > static_cast<int64_t>(rows)) {
-        throw Error(Code::kInvalidArgument, "ragged_all_to_all has " + std::to_string(count) +
-                                                " rows from row " + std::to_string(first) +
-                                                " of an " + array + " of " + std::to_string(rows));
-      }
-      runs.offsets.push_back(first * op_.count);
-      runs.sizes.push_back(count * op_.count);
-    }
-    return runs;
-  };
-  char *const send = op_.send.In(frame), *const receive = op_.receive.In(frame);
   for (size_t slice = 0; slice < ragged.slices; ++slice) {
-    const Runs sent = read(0, slice, ragged.send_rows, "operand");
-    const Runs received = read(2, slice, ragged.receive_rows, "output");
+    const auto part = [&](size_t index) { return &table[index * table.size() / 4 + slice]; };
+    const Runs sent = ReadRuns(part(0), part(1), ragged.send_rows, "operand");
+    const Runs received = ReadRuns(part(2), part(3), ragged.receive_rows, "output");
     if (communicator_ != nullptr) {
-      CANN_CALL(HcclAlltoAllV, send, sent.sizes.data(), sent.offsets.data(), kBytes, receive,
-                received.sizes.data(), received.offsets.data(), kBytes, communicator_->handle,
-                stream);
-    } else if (sent.sizes[0] >
-               0) {  // Rows are not aligned for a stream's copy, but the device is idle.
-      CANN_CALL(aclrtMemcpy, receive + received.offsets[0], received.sizes[0],
-                send + sent.offsets[0], sent.sizes[0], ACL_MEMCPY_DEVICE_TO_DEVICE);
+      ExchangeRuns(sent, received, frame, stream);
+    } else {
+      CopyRows(op_.receive.In(frame) + received.offsets[0], op_.send.In(frame) + sent.offsets[0],
+               std::min(sent.sizes[0], received.sizes[0]), stream);
     }
+  }
+}
+
+CollectiveCall::Runs CollectiveCall::ReadRuns(const int32_t* firsts, const int32_t* counts,
+                                              size_t rows, const char* array) const {
+  Runs runs{std::vector<uint64_t>(ranks()), std::vector<uint64_t>(ranks())};
+  for (size_t position = 0; position < ranks(); ++position) {
+    const size_t entry = position * op_.ragged->slices;
+    const int64_t count = counts[entry], first = count == 0 ? 0 : firsts[entry];
+    if (first < 0 || count < 0 || first + count > static_cast<int64_t>(rows)) {
+      throw Error(Code::kInvalidArgument, "ragged_all_to_all has " + std::to_string(count) +
+                                              " rows from row " + std::to_string(first) +
+                                              " of an " + array + " of " + std::to_string(rows));
+    }
+    runs.offsets[rank_at_[position]] = first * op_.count;
+    runs.sizes[rank_at_[position]] = count * op_.count;
+  }
+  return runs;
+}
+
+// HCCL may overwrite all that lies before and between the runs that it receives. So it always gets
+// them back to back: in the output if they belong there that way, and otherwise in the staging
+// buffer, from which they are copied.
+void CollectiveCall::ExchangeRuns(const Runs& sent, const Runs& received, const Frame& frame,
+                                  aclrtStream stream) const {
+  std::vector<uint64_t> packed(ranks());
+  uint64_t total = 0, start = 0;
+  bool is_packed = true;
+  for (size_t rank = 0; rank < ranks(); ++rank) {
+    if (total == 0) start = received.offsets[rank];
+    is_packed &= received.sizes[rank] == 0 || received.offsets[rank] == start + total;
+    packed[rank] = total;
+    total += received.sizes[rank];
+  }
+  if (total > op_.ragged->receive_rows * op_.count) {
+    throw Error(Code::kInvalidArgument, "ragged_all_to_all receives " +
+                                            std::to_string(total / op_.count) +
+                                            " rows, which is more than its output has");
+  }
+  char* const output = op_.receive.In(frame);
+  char* const landing = is_packed ? output + start : op_.ragged->staging.In(frame);
+  CANN_CALL(HcclAlltoAllV, op_.send.In(frame), sent.sizes.data(), sent.offsets.data(), kBytes,
+            landing, received.sizes.data(), packed.data(), kBytes, communicator_->handle, stream);
+  if (is_packed) return;
+  for (size_t rank = 0; rank < ranks(); ++rank) {
+    CopyRows(output + received.offsets[rank], landing + packed[rank], received.sizes[rank], stream);
   }
 }
 

@@ -11,6 +11,8 @@
 
 namespace npu {
 
+class Cluster;
+
 // A program and the devices that it is for.
 struct Compilation {
   virtual ~Compilation() = default;
@@ -28,7 +30,8 @@ class Compiler {
  public:
   virtual ~Compiler() = default;
   virtual std::shared_ptr<const Compilation> Compile(std::string_view code,
-                                                     std::string_view options) = 0;
+                                                     std::string_view options,
+                                                     const Cluster& cluster) = 0;
   // Empty `options` mean those that it was compiled with.
   virtual std::shared_ptr<const Compilation> Deserialize(std::string_view bytes,
                                                          std::string_view options) = 0;

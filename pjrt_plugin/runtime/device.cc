@@ -24,7 +24,12 @@ int64_t DeviceInfo(uint32_t ordinal, aclrtDevAttr attribute) {
 
 void Communicator::Disconnect() {
   is_suspect = false;
+  was_left = true;
   if (handle != nullptr) cann.HcclCommDestroy(std::exchange(handle, nullptr));
+}
+
+uint32_t Communicator::RankOf(int device_id) const {
+  return std::find(device_ids.begin(), device_ids.end(), device_id) - device_ids.begin();
 }
 
 Device::Device(int ordinal, size_t memory_limit, bool is_deterministic)
@@ -115,7 +120,6 @@ Runtime& Runtime::Get() {
 
 bool Runtime::Connect(Device& first, Device& second) {
   const int ordinals[2] = {first.context.ordinal(), second.context.ordinal()};
-  if (&first == &second) return true;
   const std::pair<int, int> key = std::minmax(ordinals[0], ordinals[1]);
   std::lock_guard lock(peers_mutex_);
   if (const auto known = are_peers_.find(key); known != are_peers_.end()) return known->second;
@@ -129,6 +133,11 @@ bool Runtime::Connect(Device& first, Device& second) {
     CANN_CALL(aclrtDeviceEnablePeerAccess, ordinals[1], 0);
   }
   return are_peers_[key] = possible != 0;
+}
+
+void Runtime::Separate(Device& first, Device& second) {
+  std::lock_guard lock(peers_mutex_);
+  are_peers_[std::minmax({first.context.ordinal(), second.context.ordinal()})] = false;
 }
 
 std::vector<WorkQueue::Ticket> Runtime::WorkSoFar() const {

@@ -7,6 +7,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -23,11 +24,16 @@ struct Communicator {
   // Leaves the group. None of its work may be on a stream.
   void Disconnect();
 
+  uint32_t size() const { return device_ids.size(); }
+  uint32_t RankOf(int device_id) const;
+
   std::string name;
-  uint32_t size = 0;
+  std::vector<int> device_ids;  // By rank.
   uint32_t rank = 0;
   bool spans_processes = false;
+  std::set<size_t> met_for;  // The digests that Cluster::Meet has seen.
   int connections = 0;
+  bool was_left = false;
   HcclComm handle = nullptr;
   std::atomic<bool> is_suspect{false};  // Its members are to connect afresh.
 };
@@ -95,6 +101,8 @@ struct Runtime {
 
   // Whether two devices can copy to each other directly, after enabling that if need be.
   bool Connect(Device& first, Device& second);
+  // Makes that false from now on.
+  void Separate(Device& first, Device& second);
 
   // The last item that has been queued on each device.
   std::vector<WorkQueue::Ticket> WorkSoFar() const;

@@ -51,6 +51,7 @@ Executable::Executable(std::shared_ptr<const Compilation> compilation,
       shards_.push_back({*device, partition, runner});
     }
   }
+  for (const Collective& op : program().collectives) CheckRankOrder(op, *cluster, ids);
   is_brief_ = shards_.size() == 1 && IsBrief(program());
 }
 

@@ -131,8 +131,9 @@ void LibraryCall::Run(const Operator& op, const Frame& frame, aclrtStream stream
   const auto plan =
       std::make_shared<Plan>(op, [&](const Address& address) { return address.In(frame); });
   reuse_refused_ = reuse_refused_ || !plan->Keep();
-  if (!reuse_refused_) kept_ = plan;
   plan->Launch(frame, stream);
+  if (!reuse_refused_) kept_ = plan;
+  has_run_ = true;
 }
 
 }  // namespace npu

@@ -22,11 +22,14 @@ class LibraryCall {
   // The frame's workspace must have that size.
   void Run(const Operator& op, const Frame& frame, aclrtStream stream);
 
+  bool has_run() const { return has_run_; }
+
   class Plan;
 
  private:
   std::shared_ptr<Plan> kept_;
   bool reuse_refused_ = false;
+  bool has_run_ = false;
 };
 
 }  // namespace npu

@@ -102,7 +102,7 @@ struct Operator {
 struct Collective {
   // What makes an all-to-all ragged. `count` is then the size of a row.
   struct Ragged {
-    Address table;
+    Address table, staging;
     size_t slices, send_rows, receive_rows;
   };
 

@@ -29,7 +29,7 @@ void Run::Prepare() {
   if (peers && runner_->has_suspect_links()) peers->must_reconnect = true;
   for (const Future& download : downloads) download.Wait();
   // Other processes will run whatever happens here, and learn of a failure at the end.
-  if (runner_->spans_processes()) return;
+  if (runner_->spans_processes()) return runner_->MeetOtherProcesses();
   for (const Future& input : doubtful_inputs) {
     if (input.ready()) ThrowIfFailed(input.Wait());
   }

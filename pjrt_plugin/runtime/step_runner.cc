@@ -44,10 +44,14 @@ void StepRunner::FindCommunicators() {
       communicators_.push_back(used);
     }
     if (&op != &program.collectives.back()) continue;
-    Communicator& everyone = cluster_->FindCommunicator(ids, partition_);
-    if (everyone.spans_processes) everyone_ = communicators_.emplace_back(&everyone);
+    Communicator& everyone = cluster_->FindCommunicator(ids, ids[partition_]);
+    if (!everyone.spans_processes) continue;
+    everyone_ = communicators_.emplace_back(&everyone);
+    digest_of_collectives_ = DigestOf(program.collectives, ids);
   }
 }
+
+void StepRunner::MeetOtherProcesses() { cluster_->Meet(*everyone_, digest_of_collectives_); }
 
 void StepRunner::SuspectLinks() const {
   for (Communicator* communicator : communicators_) communicator->is_suspect = true;
@@ -141,7 +145,15 @@ void StepRunner::Submit(const Launch& launch) {
 }
 
 void StepRunner::Submit(const CallOperator& call) {
-  library_calls_[call.index].Run(program.operators[call.index], frame_, stream_);
+  LibraryCall& library_call = library_calls_[call.index];
+  const auto run = [&] { library_call.Run(program.operators[call.index], frame_, stream_); };
+  if (library_call.has_run()) return run();
+  // The library loads an operator's code at its first launch, and our cache may hold the whole
+  // device. Its status does not tell that from other failures.
+  if (!Try(run)) return;
+  device.queue.WaitForEarlierItems();
+  device.allocator.FreeIdleBlocks();
+  run();
 }
 
 void StepRunner::Submit(const Communicate& call) {

@@ -33,6 +33,7 @@ class StepRunner {
   void FindCommunicators();
   bool spans_processes() const { return everyone_ != nullptr; }
   bool has_suspect_links() const;
+  void MeetOtherProcesses();  // Only for a program that spans them.
   void Connect();
   void Disconnect();
 
@@ -73,6 +74,7 @@ class StepRunner {
   std::vector<CollectiveCall> collective_calls_;
   std::vector<Communicator*> communicators_;
   Communicator* everyone_ = nullptr;  // Only if the program's collectives involve other processes.
+  size_t digest_of_collectives_ = 0;
 
   // The state of the run that is being submitted.
   Run* run_ = nullptr;

@@ -93,10 +93,14 @@ Status RunStreams::TakeFault() {
 
 void RunStreams::Abort() const {
   context_.Activate();
-  // A stream that waits for an aborted one may hang, so they all go.
+  // A stream that waits for an aborted one may hang, so they all go, even if one is refused.
+  Status first;
   for (const LazyStream* stream : {&lanes_[0].stream, &lanes_[1].stream, &main_}) {
-    if (stream->Peek() != nullptr) CANN_CALL(aclrtStreamAbort, stream->Peek());
+    if (stream->Peek() == nullptr) continue;
+    const Status refusal = Try([&] { CANN_CALL(aclrtStreamAbort, stream->Peek()); });
+    if (!first) first = refusal;
   }
+  ThrowIfFailed(first);
 }
 
 }  // namespace npu

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -30,11 +31,20 @@ SORT_RUN = 32  # The sort unit starts from runs of this length.
 BURST_BYTES = 192  # Starting a contiguous run in device memory takes as long as moving so much.
 
 
+class Seat(NamedTuple):
+    """Where a device is in a job."""
+
+    host: int
+    process: int
+    device: int
+
+
 @dataclass(frozen=True)
 class Target:
     """`soc` is CANN's name for the chip; `buffer_bytes` is one vector core's on-chip buffer.
 
     A program may use `memory_bytes`, and none of the vendor's features named in `disabled`.
+    `seats` has each partition's device, and may be empty if they are all in one process.
     """
 
     soc: str
@@ -43,6 +53,7 @@ class Target:
     buffer_bytes: int
     memory_bytes: int
     disabled: frozenset[str]
+    seats: tuple[Seat, ...] = ()
 
     @staticmethod
     def of(
@@ -55,6 +66,15 @@ class Target:
         chip = _CHIPS.get(soc[: len("Ascend910B2")], _CHIPS["Ascend910B2"])
         memory = min(memory_limit or chip.memory_bytes, chip.memory_bytes)
         return Target(soc, chip, vector_cores, BUFFER_BYTES, memory, disabled)
+
+    def in_rank_order(self, group: Sequence[int]) -> tuple[int, ...]:
+        """The order that the runtime's communicator gives these partitions.
+
+        HCCL needs each host's ranks side by side, so a group that spans processes is sorted.
+        """
+        if not self.seats or len({self.seats[x].process for x in group}) <= 1:
+            return tuple(group)
+        return tuple(sorted(group, key=self.seats.__getitem__))
 
     def share_of(self, length: int, tasks: int, least: int) -> int:
         """How much of a reduced axis one core takes, if the other axes give so many `tasks`."""

@@ -169,8 +169,9 @@ class Copy:
 class Collective:
     """One HCCL call. `count` is in elements, as that call defines it.
 
-    `groups` lists partition ids in rank order. For "permute" it lists (source, target) pairs, and
-    a device that is nobody's target keeps what `receive` held.
+    `groups` lists partition ids, in the order of `Target.in_rank_order` if there is a piece for
+    each. For "permute" it lists (source, target) pairs, and a device that is nobody's target keeps
+    what `receive` held.
     """
 
     label: str
@@ -188,8 +189,9 @@ class RaggedAllToAll:
     """Sends `slices` runs of rows to each rank of a group. Other rows of `receive` are kept.
 
     `table` is an int32 array of shape (4, ranks, slices): the first row and the number of rows of
-    each run to send, and then of each run to receive. HCCL takes these from the host, so the step
-    waits for the device.
+    each run to send, and then of each run to receive, in the group's own order. HCCL takes these
+    from the host, so the step waits for the device. `staging` is scratch memory of the size of
+    `receive`.
     """
 
     label: str
@@ -201,6 +203,7 @@ class RaggedAllToAll:
     table: Address
     slices: int
     groups: tuple[tuple[int, ...], ...]
+    staging: Address
 
 
 @dataclass(frozen=True, slots=True)

@@ -135,7 +135,8 @@ def _check_steps(
                 _check_collective(step, buffers)
             case p.RaggedAllToAll():
                 buffers.check(step.send, step.send_rows * step.row_bytes)
-                buffers.check(step.receive, step.receive_rows * step.row_bytes)
+                for place in step.receive, step.staging:
+                    buffers.check(place, step.receive_rows * step.row_bytes)
                 buffers.check(
                     step.table, 4 * 4 * max(map(len, step.groups), default=1) * step.slices
                 )

@@ -169,3 +169,33 @@ def test_a_peer_in_another_process_contributes_and_its_death_is_an_error():
         assert rank.all_reduce(np.float32([10, 20])).tolist() == [11, 22]
         with pytest.raises(CannError, match="lost rank 1"):
             rank.all_reduce(np.float32([10, 20]))
+
+
+def test_ranks_that_alternate_between_hosts_are_refused():
+    root = new_root()
+    script = (
+        "import sys; sys.path[:0] = sys.argv[1:]; from test_hccl import Rank\n"
+        "Rank(sys.stdin.buffer.read(), 3, 1)"
+    )
+    command = [sys.executable, "-c", script, Path(__file__).parent]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL) as peer:
+        peer.stdin.write(root)
+        peer.stdin.close()
+        with ThreadPoolExecutor(2) as threads:
+            jobs = [threads.submit(Rank, root, 3, rank) for rank in (0, 2)]
+    assert peer.returncode == 1
+    assert all("different hosts are interleaved" in str(job.exception()) for job in jobs)
+
+
+def test_an_uneven_all_to_all_spoils_what_lies_before_and_between_its_runs():
+    def body(rank):
+        pair, float32 = (ctypes.c_uint64 * 2), TYPES[np.float32]
+        sent, received = rank.upload(np.float32([1, 2]) + 2 * rank.rank), np.zeros(5, np.float32)
+        place = rank.upload(received)
+        runs = sent, pair(1, 1), pair(0, 1), float32, place, pair(1, 1), pair(1, 3), float32
+        rank.HcclAlltoAllV(*runs, rank.communicator, rank.stream)
+        rank.synchronize()
+        return rank.download(place, 5, np.float32)
+
+    expected = [[np.nan, 1, np.nan, 3, 0], [np.nan, 2, np.nan, 4, 0]]
+    np.testing.assert_array_equal(on_ranks(2, body), expected)

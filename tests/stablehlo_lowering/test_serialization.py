@@ -29,7 +29,7 @@ PROGRAM = p.Program(
         p.Collective("psum", "all_reduce", OUT, ARENA, 4, "float32", "sum", ((0, 1),)),
         p.LibraryCall("", "Any", (IMAGE, (p.Output(MATRIX),), None, -1, 0.5, True, "BSND", (-2,))),
         p.Repeat(2, (p.Start("", "transfer", (p.Copy(BACKWARDS, OUT, 4),), 0), p.Done(0))),
-        p.RaggedAllToAll("experts", OUT, 4, OUT, 4, 4, ARENA, 2, ((0, 1),)),
+        p.RaggedAllToAll("experts", OUT, 4, OUT, 4, 4, ARENA, 2, ((0, 1),), ARENA),
         p.HostCallback("print", 0, ((OUT, VECTOR),), ()),
     ),
     kernels=(p.Kernel("add", b"\x00\n\xff"),),

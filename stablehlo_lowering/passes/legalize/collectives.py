@@ -10,55 +10,32 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from stablehlo_lowering.ir import dtypes, ops
-from stablehlo_lowering.ir.graph import Graph, Op, Type, Value, full
+from stablehlo_lowering.ir.graph import Graph, Op, Value, full
 from stablehlo_lowering.ir.regions import scalar_region, vectorized
-from stablehlo_lowering.passes.legalize.rules import custom_call, rule
-from stablehlo_lowering.program import Collective
-
-Groups = tuple[tuple[int, ...], ...]
+from stablehlo_lowering.ir.target import Target
+from stablehlo_lowering.passes.legalize.peers import Peers, hccl_call
+from stablehlo_lowering.passes.legalize.rules import custom_call, for_target, rule
 
 _REDUCTIONS = {"add": "sum", "multiply": "product", "maximum": "max", "minimum": "min"}
 _BOOL_REDUCTIONS = {"or": "max", "add": "max", "maximum": "max"}
 _BOOL_REDUCTIONS |= {"and": "min", "multiply": "min", "minimum": "min"}
 
 
-def _call(
-    kind: Any,
-    x: Value,
-    shape: Sequence[int],
-    groups: Groups,
-    reduction: Any = None,
-    initial: Value | None = None,
-) -> Value:
-    """One HCCL call. Any type can be moved; only some can be reduced."""
-    result = Type(tuple(shape), x.dtype)
-    count = x.size // len(groups[0]) if kind in ("reduce_scatter", "all_to_all") else x.size
-    places = ops.operand_address(0), ops.result_address(0)
-    step = Collective("", kind, *places, count, x.dtype.name, reduction, groups)
-    operands, in_place = ([x], {}) if initial is None else ([x, initial], {0: 1})
-    return ops.call_step(step, operands, [result], in_place=in_place, effect=True)[0]
-
-
-def _among_peers(name: str) -> Callable[[Callable[[Op, Value, Groups], Value]], None]:
+def _among_peers(name: str) -> Callable[[Callable[[Op, Value, Peers], Value]], None]:
     """Registers a function of one operand as the rule for a collective that may have several."""
 
-    def register(function: Callable[[Op, Value, Groups], Value]) -> None:
-        @rule(name)
-        def each(op: Op) -> list[Value]:
-            groups = op["replica_groups"]
+    def register(function: Callable[[Op, Value, Peers], Value]) -> None:
+        @for_target(name)
+        def each(op: Op, target: Target) -> list[Value]:
+            peers = Peers(op["replica_groups"], target)
             return [
-                function(op, x, groups) if x.size and not _is_alone(groups) else _kept(x, result)
+                function(op, x, peers) if x.size and peers.size > 1 else _kept(x, result)
                 for x, result in zip(op.operands, op.results, strict=True)
             ]
 
     return register
-
-
-def _is_alone(groups: Groups) -> bool:
-    return all(len(group) <= 1 for group in groups)
 
 
 def _kept(x: Value, result: Value) -> Value:
@@ -74,32 +51,24 @@ def _join(stack: Value, axis: int) -> Value:
     return ops.reshape(stack, shape)
 
 
-def _gathered(x: Value, groups: Groups) -> Value:
-    return _call("all_gather", x, (len(groups[0]), *x.shape), groups)
-
-
-def _exchanged(stack: Value, groups: Groups) -> Value:
-    return _call("all_to_all", stack, stack.shape, groups)
-
-
 def _part(stack: Value, index: int) -> Value:
     return ops.reshape(ops.slice_axis(stack, 0, index, index + 1), stack.shape[1:])
 
 
 @_among_peers("stablehlo.all_gather")
-def _all_gather(op: Op, x: Value, groups: Groups) -> Value:
-    return _join(_gathered(x, groups), op["all_gather_dim"])
+def _all_gather(op: Op, x: Value, peers: Peers) -> Value:
+    return _join(peers.gather(x), op["all_gather_dim"])
 
 
 @_among_peers("stablehlo.all_to_all")
-def _all_to_all(op: Op, x: Value, groups: Groups) -> Value:
-    stack = ops.split_axis(x, op["split_dimension"], len(groups[0]))
-    return _join(_exchanged(stack, groups), op["concat_dimension"])
+def _all_to_all(op: Op, x: Value, peers: Peers) -> Value:
+    stack = ops.split_axis(x, op["split_dimension"], peers.size)
+    return _join(peers.exchange(stack), op["concat_dimension"])
 
 
 @_among_peers("stablehlo.collective_broadcast")
-def _collective_broadcast(op: Op, x: Value, groups: Groups) -> Value:
-    return _part(_gathered(x, groups), 0)
+def _collective_broadcast(op: Op, x: Value, peers: Peers) -> Value:
+    return _part(peers.gather(x), 0)
 
 
 @rule("stablehlo.collective_permute")
@@ -109,27 +78,28 @@ def _collective_permute(op: Op) -> Value:
     if not pairs:
         return zeros
     if len(pairs) < op.attrs.get("partitions", 1):
-        return _call("permute", x, x.shape, pairs, initial=zeros)
+        return hccl_call("permute", x, x.shape, pairs, initial=zeros)
     is_identity = all(source == target for source, target in pairs)
-    return x if is_identity else _call("permute", x, x.shape, pairs)
+    return x if is_identity else hccl_call("permute", x, x.shape, pairs)
 
 
-@rule("stablehlo.all_reduce", "stablehlo.reduce_scatter")
-def _reduction(op: Op) -> list[Value]:
+@for_target("stablehlo.all_reduce", "stablehlo.reduce_scatter")
+def _reduction(op: Op, target: Target) -> list[Value]:
     """The operands, which `partition` has bundled, travel side by side in one call."""
-    groups, pairs = op["replica_groups"], list(zip(op.operands, op.results, strict=True))
-    if _is_alone(groups):
+    peers = Peers(op["replica_groups"], target)
+    pairs = list(zip(op.operands, op.results, strict=True))
+    if peers.size <= 1:
         return [_kept(x, result) for x, result in pairs]
     kind = op.name.removeprefix("stablehlo.")
 
     def as_rows(x: Value, result: Value) -> Value:
         """One row for each device that gets a different result."""
         if kind == "reduce_scatter":
-            x = ops.split_axis(x, op["scatter_dimension"], len(groups[0]))
+            x = ops.split_axis(x, op["scatter_dimension"], peers.size)
         return ops.reshape(ops.convert(x, result.dtype), (x.size // result.size, result.size))
 
     rows = ops.concatenate([as_rows(x, result) for x, result in pairs if result.size], 1)
-    total = _reduced(kind, rows, scalar_region(op), groups)
+    total = _reduced(kind, rows, scalar_region(op), peers)
     ends = itertools.accumulate(result.size for result in op.results)
     return [
         ops.reshape(ops.slice_axis(total, 0, end - result.size, end), result.shape)
@@ -137,17 +107,17 @@ def _reduction(op: Op) -> list[Value]:
     ]
 
 
-def _reduced(kind: str, x: Value, reducer: Graph, groups: Groups) -> Value:
+def _reduced(kind: str, x: Value, reducer: Graph, peers: Peers) -> Value:
     """Reduces each row across the group, and returns the one that is this device's."""
-    dtype, shape = x.dtype, x.shape[1:]
+    dtype = x.dtype
     table = _BOOL_REDUCTIONS if dtype == dtypes.BOOL else _REDUCTIONS
     reduction = table.get(ops.reduction_kind(reducer) or "")
     if reduction is None or dtype == dtypes.F64:
-        stack = _gathered(_part(x, 0), groups) if kind == "all_reduce" else _exchanged(x, groups)
+        stack = peers.gather(_part(x, 0)) if kind == "all_reduce" else peers.exchange(x)
         parts = (_part(stack, rank) for rank in range(stack.shape[0]))
         return functools.reduce(lambda a, b: vectorized(reducer, (a, b))[0], parts)
 
-    call = functools.partial(_call, kind, shape=shape, groups=groups, reduction=reduction)
+    call = functools.partial(peers.reduce, kind, reduction)
     if dtype in (dtypes.U32, dtypes.U64):
         # Flipping the top bit makes the signed order that of the unsigned values.
         flip = 1 << dtypes.bits(dtype) - 1 if reduction in ("max", "min") else 0

@@ -6,14 +6,14 @@ import math
 
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.graph import Op, Value
-from stablehlo_lowering.passes.legalize.rules import custom_call
-from stablehlo_lowering.program import Collective, RaggedAllToAll
+from stablehlo_lowering.ir.target import Target
+from stablehlo_lowering.passes.legalize.peers import Peers
+from stablehlo_lowering.passes.legalize.rules import for_target
+from stablehlo_lowering.program import RaggedAllToAll
 
-Groups = tuple[tuple[int, ...], ...]
 
-
-@custom_call("ragged_all_to_all")
-def _ragged_all_to_all(op: Op) -> Value:
+@for_target("ragged_all_to_all")
+def _ragged_all_to_all(op: Op, target: Target) -> Value:
     operand, output, *indices = op.operands
     groups = op["mhlo.backend_config"]["replica_groups"]
     ranks, (entries,) = len(groups[0]), indices[0].shape
@@ -25,7 +25,9 @@ def _ragged_all_to_all(op: Op) -> Value:
     send_offsets, send_sizes, offsets_at_peers, receive_sizes = (
         ops.convert(x, dtypes.I32) for x in indices
     )
-    receive_offsets = _exchanged(offsets_at_peers, groups)
+    # JAX tells the sender where its rows will land, but HCCL must be told by the receiver.
+    by_peer = ops.split_axis(offsets_at_peers, 0, ranks)
+    receive_offsets = ops.reshape(Peers(groups, target).exchange(by_peer), (entries,))
     table = ops.concatenate([send_offsets, send_sizes, receive_offsets, receive_sizes], 0)
     step = RaggedAllToAll(
         label="",
@@ -37,14 +39,7 @@ def _ragged_all_to_all(op: Op) -> Value:
         table=ops.operand_address(2),
         slices=entries // ranks,
         groups=groups,
+        staging=ops.result_address(1),
     )
     operands = [operand, output, table]
-    return ops.call_step(step, operands, [output.type], in_place={0: 1}, effect=True)[0]
-
-
-def _exchanged(offsets: Value, groups: Groups) -> Value:
-    """JAX tells the sender where its rows will land, but HCCL must be told by the receiver."""
-    places = ops.operand_address(0), ops.result_address(0)
-    count = offsets.size // len(groups[0])
-    step = Collective("", "all_to_all", *places, count, "int32", None, groups)
-    return ops.call_step(step, [offsets], [offsets.type], effect=True)[0]
+    return ops.call_step(step, operands, [output.type] * 2, in_place={0: 1}, effect=True)[0]

@@ -46,8 +46,7 @@ def step_timing(step: program.Step, target: Target) -> Timing:
         case program.Collective():
             return _collective(step)
         case program.RaggedAllToAll():
-            size, ranks = step.send_rows * step.row_bytes, len(step.groups[0])
-            return _over_links(2 * size, size / ranks)
+            return _ragged_all_to_all(step, target)
         case program.HostCallback():  # What Python does meanwhile is unknown.
             arrays = [x for _, x in step.operands + step.results if x.dtype != "token"]
             return machine.host_copy_timing(_bytes(arrays))._replace(bytes=0)
@@ -220,6 +219,16 @@ def _collective(step: program.Collective) -> Timing:
         "permute": (2 * part, part),
     }[step.kind]
     return _over_links(moved, over_one_link)
+
+
+def _ragged_all_to_all(step: program.RaggedAllToAll, target: Target) -> Timing:
+    """A call for each slice. The runs that arrive may then need a copy each, to their places."""
+    size, ranks = step.send_rows * step.row_bytes, len(step.groups[0])
+    timing = _over_links(4 * size, size / ranks)
+    placing = ranks * step.slices * machine.LAUNCH_SECONDS
+    placing += machine.memory_seconds(target, size, size)
+    more_calls = (step.slices - 1) * _COLLECTIVE_SECONDS
+    return timing._replace(seconds=timing.seconds + more_calls + placing)
 
 
 def _over_links(moved: int, over_one_link: float) -> Timing:

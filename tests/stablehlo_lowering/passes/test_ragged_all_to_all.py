@@ -25,13 +25,13 @@ def exchange(ranks):
     return jax.jit(jax.shard_map(local, mesh=mesh, in_specs=each, out_specs=each, check_vma=False))
 
 
-def routing(ranks, slices):
+def routing(ranks, slices, gap=1):
     """Random runs, some of them empty, with a gap after each."""
     sizes = np.random.default_rng(ranks).integers(0, 3, (DEVICES // ranks, ranks, ranks, slices))
     received = sizes.swapaxes(1, 2)
 
     def starts(runs):
-        spaced = (runs + 1).reshape(DEVICES, -1)
+        spaced = (runs + gap).reshape(DEVICES, -1)
         return (spaced.cumsum(1) - spaced).reshape(runs.shape)
 
     tables = starts(sizes), sizes, starts(received).swapaxes(1, 2), received
@@ -47,12 +47,15 @@ def moves(ranks, slices, tables):
             yield (device, offsets[device, entry] + row), (peer, destinations[device, entry] + row)
 
 
+@pytest.mark.parametrize("gap", [0, 1])
 @pytest.mark.parametrize(
-    "ranks, slices, dtype", [(4, 2, "float32"), (2, 1, "int8"), (1, 3, "bool")]
+    "ranks, slices, dtype, width",
+    [(4, 2, "float32", 3), (4, 2, "float32", 16), (2, 1, "int8", 3), (1, 3, "bool", 3)],
 )
-def test_rows_land_where_their_senders_say(ranks, slices, dtype):
-    operand, output = np.random.default_rng(0).integers(0, 3, (2, DEVICES, ROWS, 3)).astype(dtype)
-    tables, expected = routing(ranks, slices), output.copy()
+def test_rows_land_where_their_senders_say(ranks, slices, dtype, width, gap):
+    shape = (2, DEVICES, ROWS, width)
+    operand, output = np.random.default_rng(0).integers(0, 3, shape).astype(dtype)
+    tables, expected = routing(ranks, slices, gap), output.copy()
     for source, destination in moves(ranks, slices, tables):
         expected[destination] = operand[source]
     assert_array_equal(exchange(ranks)(operand, output, *tables), expected)
@@ -74,3 +77,9 @@ def test_rows_past_the_end_fail_the_run_on_every_device():
     for shard in exchange(4)(x, x, *tables).addressable_shards:
         with pytest.raises(jax.errors.JaxRuntimeError, match="1 rows from row 24 of an operand"):
             np.asarray(shard.data)
+
+
+def test_more_rows_than_the_output_holds_are_an_error():
+    x, firsts = np.zeros((DEVICES, ROWS, 3), np.float32), np.zeros((DEVICES, 4), np.int32)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="96 rows, which is more than its output"):
+        exchange(4)(x, x, firsts, firsts + ROWS, firsts, firsts + ROWS).block_until_ready()
