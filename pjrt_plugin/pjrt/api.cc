@@ -31,6 +31,7 @@ Api::Api() : PJRT_Api{} {
   struct_size = sizeof(PJRT_Api);
   pjrt_api_version = {{sizeof pjrt_api_version, nullptr}, 0, kPjrtMinorVersion};
   std::fill(std::begin(slots), std::end(slots), reinterpret_cast<void*>(Unimplemented));
+  std::fill(std::begin(later_slots_), std::end(later_slots_), slots[0]);
   Bind([](PJRT_Plugin_Initialize_Args&) {});
   Bind(DescribePlugin);
   BindError(*this);

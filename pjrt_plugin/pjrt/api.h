@@ -12,15 +12,14 @@
 #include "pjrt_plugin/pjrt/abi/base.h"
 
 struct PJRT_Error {
-  const void* function_table;  // Null, which makes the framework use the Error entry points.
+  const PJRT_Error_FunctionTable* function_table;
   npu::Error error;
 };
 
 namespace npu {
 
-inline PJRT_Error* ToPjrt(const Status& status) {
-  return status ? new PJRT_Error{nullptr, *status} : nullptr;
-}
+// Null for success.
+PJRT_Error* ToPjrt(const Status& status);
 
 // jaxlib passes handles between its threads under locks that ThreadSanitizer cannot see. This tells
 // it that a call follows every call that has returned; calls that overlap are still checked.
@@ -61,6 +60,10 @@ class Api : public PJRT_Api {
     extension.base = {sizeof extension, type, extension_start};
     extension_start = &extension.base;
   }
+
+ private:
+  // A newer framework may look at an entry without asking whether the table reaches that far.
+  void* later_slots_[64];
 };
 
 void BindBuffer(Api& api);

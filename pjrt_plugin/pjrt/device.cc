@@ -40,8 +40,7 @@ std::unique_ptr<PJRT_Device> MakeDevice(const Cluster& cluster, int id, bool is_
   for (const Place place : {Place::kDevice, Place::kHost}) {
     const std::string name =
         "NpuMemory(id=" + number + ", kind=" + std::string(MemoryKind(place)) + ")";
-    device->memories.push_back(
-        &device->owned_memories.emplace_back(PJRT_Memory{nullptr, device.get(), place, name}));
+    device->memories.push_back(&device->owned_memories.emplace_back(device.get(), place, name));
   }
   return device;
 }
@@ -78,6 +77,7 @@ void BindDevice(Api& api) {
     args.num_memories = args.device->local ? args.device->memories.size() : 0;
   });
   api.Bind([](PJRT_Device_DefaultMemory_Args& args) {
+    args.device->Local();  // The framework aborts on a memory that is not among this process's.
     args.memory = args.device->MemoryAt(Place::kDevice);
   });
   api.Bind([](PJRT_Device_GetAttributes_Args& args) {
@@ -86,6 +86,7 @@ void BindDevice(Api& api) {
     args.device_attributes = nullptr;
     args.attributes_deleter = [](void*) {};
   });
+  api.Bind([](PJRT_Device_CreateAsyncTrackingEvent_Args& args) { args.event = nullptr; });
   api.Bind(ReportMemory);
 }
 

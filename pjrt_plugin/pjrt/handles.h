@@ -3,7 +3,9 @@
 #define PJRT_PLUGIN_PJRT_HANDLES_H_
 
 #include <deque>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -33,10 +35,14 @@ struct PJRT_DeviceDescription {
 };
 
 struct PJRT_Memory {
-  const void* function_table;  // Null, which makes the framework use the Memory entry points.
+  PJRT_Memory(PJRT_Device* device, npu::Place place, std::string name);
+
+  const PJRT_Memory_FunctionTable* function_table;
   PJRT_Device* device;
   npu::Place place;
   std::string name;
+  std::mutex mutex;
+  std::map<const void*, std::shared_ptr<void>> user_data;  // What the framework has attached.
 };
 
 struct PJRT_Device {

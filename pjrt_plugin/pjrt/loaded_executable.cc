@@ -7,6 +7,7 @@ struct PJRT_LoadedExecutable {
   std::shared_ptr<npu::Executable> executable;
   std::vector<PJRT_Device*> devices;  // One for each of the executable's shards.
   std::vector<PJRT_LogicalDeviceIds> logical_ids;
+  std::atomic<bool> is_deleted{false};  // Its memory goes with the last handle.
 };
 
 namespace npu {
@@ -54,6 +55,9 @@ void Deserialize(PJRT_Executable_DeserializeAndLoad_Args& args) {
 void Execute(PJRT_LoadedExecutable_Execute_Args& args) {
   const PJRT_LoadedExecutable& loaded = *args.executable;
   const Program& program = loaded.compilation->program;
+  if (loaded.is_deleted) throw Error(Code::kInvalidArgument, program.name + " has been deleted");
+  // A process may have none of the program's devices, and is then not told of any arguments.
+  if (args.num_devices == 0 && loaded.devices.empty()) return;
   if (args.num_devices != loaded.devices.size() || args.num_args != program.arguments.size()) {
     throw Error(Code::kInvalidArgument,
                 program.name + " takes " + std::to_string(program.arguments.size()) +
@@ -92,6 +96,10 @@ void BindLoadedExecutable(Api& api) {
   api.Bind(Deserialize);
   api.Bind(Execute);
   api.Bind([](PJRT_LoadedExecutable_Destroy_Args& args) { delete args.executable; });
+  api.Bind([](PJRT_LoadedExecutable_Delete_Args& args) { args.executable->is_deleted = true; });
+  api.Bind([](PJRT_LoadedExecutable_IsDeleted_Args& args) {
+    args.is_deleted = args.executable->is_deleted;
+  });
   api.Bind([](PJRT_LoadedExecutable_GetExecutable_Args& args) {
     args.executable =
         MakeExecutable(args.loaded_executable->compilation, args.loaded_executable->executable);

@@ -1,6 +1,29 @@
 #include "pjrt_plugin/pjrt/abi/device.h"
 #include "pjrt_plugin/pjrt/handles.h"
 
+namespace {
+
+void* GetUserData(PJRT_Memory* memory, const void* key) {
+  std::lock_guard lock(memory->mutex);
+  const auto found = memory->user_data.find(key);
+  return found == memory->user_data.end() ? nullptr : found->second.get();
+}
+
+void SetUserData(PJRT_Memory* memory, const void* key, void* data, void (*destroy)(void*)) {
+  std::lock_guard lock(memory->mutex);
+  memory->user_data[key] = {data, destroy ? destroy : +[](void*) {}};
+}
+
+constexpr PJRT_Memory_FunctionTable kMemoryFunctions{{sizeof kMemoryFunctions, nullptr},
+                                                     sizeof(PJRT_Memory::function_table),
+                                                     GetUserData,
+                                                     SetUserData};
+
+}  // namespace
+
+PJRT_Memory::PJRT_Memory(PJRT_Device* device, npu::Place place, std::string name)
+    : function_table(&kMemoryFunctions), device(device), place(place), name(std::move(name)) {}
+
 namespace npu {
 
 void BindMemory(Api& api) {

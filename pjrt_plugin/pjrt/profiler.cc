@@ -104,7 +104,11 @@ void BindProfiler(Api& api) {
       Guarded(
           +[](PLUGIN_Profiler_Stop_Args& args) { args.profiler->space = Space(trace::Stop()); }),
       Guarded(+[](PLUGIN_Profiler_CollectData_Args& args) {
-        Expose(args.profiler->space, args.buffer, args.buffer_size_in_bytes);
+        // A caller may read our bytes where they are, or call again with room of its own.
+        std::string& space = args.profiler->space;
+        args.buffer_size_in_bytes = space.size();
+        if (args.buffer == nullptr) args.buffer = space.data();
+        if (args.buffer != space.data()) space.copy(args.buffer, space.size());
       })};
   static PJRT_Profiler_Extension extension{{}, &profiler, 0};
   api.Extend(extension, kPjrtProfilerExtension);

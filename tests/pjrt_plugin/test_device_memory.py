@@ -133,6 +133,16 @@ def test_loading_a_kernel_empties_the_cache_if_it_must():
     assert control.call_count("aclrtFree") > frees
 
 
+def test_an_operators_first_launch_empties_the_cache_if_it_must():
+    x = put(np.ones((8, 8), np.float32))
+    square = jax.jit(lambda x: x @ x).lower(x).compile()
+    put(np.zeros(70_001, np.int8))
+    frees = control.call_count("aclrtFree")
+    control.inject_fault("operator_load")
+    assert_array_equal(square(x), 8)
+    assert control.call_count("aclrtFree") > frees
+
+
 def test_the_memory_limit_is_enforced_and_recoverable():
     run_script(
         """

@@ -159,3 +159,14 @@ def test_a_program_reaches_host_memory_by_copies_and_reports_its_share(load):
     sizes = run.memory_analysis()
     assert (sizes.output_size_in_bytes, sizes.temp_size_in_bytes) == (64, 0)
     assert (sizes.host_output_size_in_bytes, sizes.host_temp_size_in_bytes) == (64, 100)
+
+
+def test_a_refusal_to_abort_one_stream_does_not_spare_the_others(load):
+    alone = p.Collective("", "all_reduce", argument(0), result(0), 4, "float32", "sum", ((0,),))
+    steps = p.Start("", "collective", (alone,), 0), p.HostCallback("", 0, (), ())
+    run = load(p.Program("f", (floats(4),), (floats(4),), steps))
+    aborts = control.call_count("aclrtStreamAbort")
+    control.inject_fault("abort")
+    with pytest.raises(jax.errors.JaxRuntimeError, match="host callback"):
+        np.asarray(run(np.ones(4, np.float32))[0])
+    assert control.call_count("aclrtStreamAbort") - aborts >= 2

@@ -27,7 +27,7 @@ def mapped(function, order, *arrays):
     return jax.jit(whole).lower(*arrays).compile(), arrays
 
 def local_rows(x):
-    return {shard.index[0].start: np.asarray(shard.data)[0].tolist() for shard in x.addressable_shards}
+    return {y.index[0].start: np.asarray(y.data)[0].tolist() for y in x.addressable_shards}
 
 report = {}
 
@@ -70,7 +70,7 @@ run("ragged", ragged, ORDERS["rotated"], X)
 
 gather = lambda x: lax.all_gather(x, BOTH)
 steps = {
-    name: re.findall(r"groups=(.*)\\)|launch", mapped(gather, order, X)[0].as_text())
+    name: re.findall(r"groups=(.*]])|launch", mapped(gather, order, X)[0].as_text())
     for name, order in {"sorted": [0, 1, 2, 3], **ORDERS}.items()
 }
 
@@ -133,16 +133,15 @@ def test_a_process_may_have_no_part_in_a_program(outputs):
 
 LATE = """
 X, total = np.float32([[1], [2]]), lambda x: lax.psum(x, BOTH)
+programs = [mapped(lambda x: total(x), [0, 1], X) for _ in range(2)]
 # Each in turn is later than HCCL allows: first for connecting, and then for a call.
 for late, function in enumerate([total, lambda x: lax.pmax(x, BOTH)]):
     compiled, arrays = mapped(function, [0, 1], X)
-    time.sleep(4.5 * (process != late))
+    time.sleep(4 * (process != late))
     report[late] = local_rows(compiled(*arrays))
 
-# Only one compiles again, so they must not wait for each other's first run.
-kept = mapped(total, [0, 1], X)
-for _ in range(2):
-    compiled, arrays = kept if process else mapped(lambda x: total(x), [0, 1], X)
+# For only one of them is the last program new, so it must not wait for the other's first run.
+for compiled, arrays in programs[0], programs[process]:
     report[2] = local_rows(compiled(*arrays))
 
 try:

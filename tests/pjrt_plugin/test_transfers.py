@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from ascend_simulator import control
+
 DTYPES = [
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (2, 4, 8, 16, 32, 64)),
     *(f"float8_e{form}" for form in ("3m4", "4m3", "4m3fn", "4m3fnuz", "4m3b11fnuz")),
@@ -80,3 +82,12 @@ def test_devices_say_that_they_are_simulated():
     device = jax.devices("npu")[1]
     assert (device.platform, device.id, str(device)) == ("npu", 1, "npu:1")
     assert device.device_kind.startswith("Ascend910") and "simulated" in device.device_kind
+
+
+def test_a_refused_copy_between_devices_goes_through_the_host_from_then_on():
+    x = put(np.arange(1000), 6)
+    control.inject_fault("peer_copy")
+    assert_array_equal(put(x, 7), np.arange(1000))
+    attempts = control.call_count("aclrtMemcpyAsync")
+    assert_array_equal(put(x, 7), np.arange(1000))
+    assert control.call_count("aclrtMemcpyAsync") == attempts

@@ -60,6 +60,24 @@ struct PJRT_NamedValue : PJRT_Struct {
   size_t value_size;
 };
 
+// Every error and every memory starts with a pointer to its table.
+
+struct PJRT_Error_FunctionTable {
+  size_t struct_size;
+  size_t instance_size;
+  PJRT_Extension_Base* extension_start;
+  void (*destroy)(PJRT_Error*);
+  void (*message)(const PJRT_Error*, const char**, size_t*);
+  int (*get_code)(const PJRT_Error*);
+  void (*for_each_payload)(const PJRT_Error*, void*, void*);
+};
+
+struct PJRT_Memory_FunctionTable : PJRT_Struct {
+  size_t instance_struct_size;
+  void* (*get_user_data)(PJRT_Memory*, const void*);
+  void (*set_user_data)(PJRT_Memory*, const void*, void*, void (*)(void*));
+};
+
 struct PJRT_Api_Version : PJRT_Struct {
   int major_version;
   int minor_version;

@@ -73,6 +73,13 @@ struct PJRT_Device_GetAttributes_Args : PJRT_Entry<128> {
   void (*attributes_deleter)(void*);
 };
 
+struct PJRT_Device_CreateAsyncTrackingEvent_Args : PJRT_Entry<122> {
+  PJRT_Device* device;
+  const char* description;
+  size_t description_size;
+  void* event;
+};
+
 struct PJRT_Device_MemoryStats_Args : PJRT_Entry<34> {
   PJRT_Device* device;
   int64_t bytes_in_use;

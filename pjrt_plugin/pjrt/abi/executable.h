@@ -154,6 +154,15 @@ struct PJRT_LoadedExecutable_Destroy_Args : PJRT_Entry<50> {
   PJRT_LoadedExecutable* executable;
 };
 
+struct PJRT_LoadedExecutable_Delete_Args : PJRT_Entry<53> {
+  PJRT_LoadedExecutable* executable;
+};
+
+struct PJRT_LoadedExecutable_IsDeleted_Args : PJRT_Entry<54> {
+  PJRT_LoadedExecutable* executable;
+  bool is_deleted;
+};
+
 struct PJRT_LoadedExecutable_GetExecutable_Args : PJRT_Entry<51> {
   PJRT_LoadedExecutable* loaded_executable;
   PJRT_Executable* executable;

@@ -53,7 +53,7 @@ struct PLUGIN_Profiler_Stop_Args {
 struct PLUGIN_Profiler_CollectData_Args {
   size_t struct_size;
   PLUGIN_Profiler* profiler;
-  const char* buffer;
+  char* buffer;
   size_t buffer_size_in_bytes;
 };
 
