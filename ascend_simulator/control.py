@@ -10,7 +10,16 @@ from pathlib import Path
 import ascend_simulator
 
 # In the order of acl/control.h.
-FAULTS = ("out_of_memory", "device_fault", "executor_reuse", "lost_wait", "capture", "operator_load", "peer_copy", "abort")
+FAULTS = (
+    "out_of_memory",
+    "device_fault",
+    "executor_reuse",
+    "lost_wait",
+    "capture",
+    "operator_load",
+    "peer_copy",
+    "abort",
+)
 
 
 @functools.cache

@@ -182,7 +182,8 @@ class Compiler:
 
         ids = _device_ids(_device_assignment(options)) if len(set(homes)) > 1 else ()
         seats = tuple(Seat(*homes[device], device) for device in ids)
-        return dataclasses.replace(self._runtime.target(), seats=seats)
+        deterministic = self._runtime.settings.deterministic
+        return dataclasses.replace(self._runtime.target(), seats=seats, deterministic=deterministic)
 
     def _load(self, program: Program, options: bytes) -> Compilation:
         waiting.watch_reads()  # Not earlier: other platforms would pay for it.

@@ -29,6 +29,7 @@ from stablehlo_lowering.program.text import describe
 from stablehlo_lowering.schedule.arena import lay_out
 from stablehlo_lowering.schedule.batching import batch
 from stablehlo_lowering.schedule.cost.report import cost_of
+from stablehlo_lowering.schedule.cost.tasks import workspace_bytes
 from stablehlo_lowering.schedule.fusion import fuse
 from stablehlo_lowering.schedule.memory import Interface, assign_memory
 from stablehlo_lowering.schedule.ordering import order
@@ -90,8 +91,8 @@ def compile_module(
 
     # Group operations into tasks, and decide how and when each runs.
     interface = Interface.of(graph, source)
-    room = interface.room(target)
     block = dump.stage("fused", fuse(graph, target))
+    room = interface.room(target) - workspace_bytes(block, target)
     block = dump.stage("tiled", choose_tiles(block, target))
     block = dump.stage("ordered", order(block, interface.aliases))
     block = dump.stage("rematerialised", rematerialise(block, target, room))

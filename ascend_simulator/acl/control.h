@@ -15,6 +15,7 @@ inline constexpr int kMaxDevices = 64;
 struct Machine {
   std::atomic<const Chip*> chip{FindChip("Ascend910B4")};
   std::atomic<int> device_count{1};
+  std::atomic<bool> deterministic{false};  // aclnn reads one value for the whole process.
   // Poisons fresh memory, looks for races, and holds work back until somebody waits for it.
   std::atomic<bool> checking{false};
   std::atomic<uint64_t> iteration_limit{Launch().iteration_limit};

@@ -98,12 +98,13 @@ ASCEND_EXPORT aclError aclrtSetCurrentContext(aclrtContext context) {
   });
 }
 
-// Simulated operators are always deterministic.
-ASCEND_EXPORT aclError aclrtCtxSetSysParamOpt(aclSysParamOpt option, int64_t /*value*/) {
+// Simulated operators are always deterministic, so this changes only their modelled time.
+ASCEND_EXPORT aclError aclrtCtxSetSysParamOpt(aclSysParamOpt option, int64_t value) {
   return Enter(kAcl, __func__, [&] {
     CurrentDevice();
     Require(option == ACL_OPT_DETERMINISTIC, ACL_ERROR_RT_FEATURE_NOT_SUPPORT, "option ", option,
             " is not simulated");
+    machine.deterministic = value != 0;
   });
 }
 

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <utility>
 
+#include "ascend_simulator/acl/control.h"
 #include "ascend_simulator/aclnn/attention_tiles.h"
 
 namespace ascend_simulator {
@@ -83,6 +84,16 @@ void CheckMaskCoversBand(const AttentionProblem& p) {
   }
 }
 
+// Unless rows are whole blocks, a card's kernel counts the gap between them in bytes, in 16 bits.
+// It checks nothing, and reads every row of a tile but the first from the wrong place.
+void CheckRowsCanBeRead(const Operation::Parameter& scores) {
+  const Dims& shape = scores.tensor.layout.shape;
+  const int64_t rows = shape.end()[-2], bytes = shape.back() * ElementBytes(scores.tensor.type);
+  RequireValid(rows == 1 || bytes <= UINT16_MAX || bytes % kBlockBytes == 0, scores.name,
+               " would be misread: its rows of ", bytes, " bytes are over ", UINT16_MAX,
+               " and no multiple of ", kBlockBytes);
+}
+
 // Checks a call's tensors, which its operation has declared, and stages them.
 class AttentionCall {
  public:
@@ -131,9 +142,10 @@ class AttentionCall {
     const auto maximum = StageStatistic(results.maximum, !backward);
     const auto sum = StageStatistic(results.sum, !backward);
     const auto bias = Bias(), mask = Mask();
-    operation_.CountKernel(AttentionKernel({p().batch * p().heads, p().queries, p().keys,
-                                            p().head_size, p().band, ElementBytes(p().type)},
-                                           backward));
+    operation_.CountKernel(AttentionKernel(
+        {p().batch * p().heads, p().queries, p().keys, p().head_size, p().band,
+         ElementBytes(p().type), p().batch * p().key_heads, p().value_size, machine.deterministic},
+        backward));
     return [=, sizes = problem_, triangle = TakesTriangle()](const Operation::Buffers& at) {
       AttentionProblem problem = sizes;
       problem.query = query(at), problem.key = key(at), problem.value = value(at);
@@ -216,6 +228,7 @@ class AttentionCall {
     for (const Dims& shape : shapes) allowed += (allowed.empty() ? "" : " or ") + ToString(shape);
     RequireValid(std::count(shapes.begin(), shapes.end(), layout.shape), parameter.name,
                  " must have shape ", allowed, ", not ", ToString(layout.shape));
+    CheckRowsCanBeRead(parameter);
     if (!layout.IsRowMajor()) operation_.CountConversion(parameter.tensor);
     std::array<int64_t, 4> strides{};
     for (int axis = 0; axis < layout.rank(); ++axis) {

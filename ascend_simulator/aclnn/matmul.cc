@@ -5,6 +5,7 @@
 
 #include "ascend_simulator/acl/handles.h"
 #include "ascend_simulator/aclnn/executor.h"
+#include "ascend_simulator/aclnn/matmul_copies.h"
 
 namespace ascend_simulator {
 namespace {
@@ -77,16 +78,15 @@ Operation Matmul(const char* name, Ranks ranks, const aclTensor* bias_handle,
 
   operation.RequireFormatNd();
   for (const aclTensor* tensor : {&lhs, &rhs, &out}) {
-    const TensorLayout& layout = tensor->layout;
-    const int rank = layout.rank();
+    const int rank = tensor->layout.rank();
     RequireValid(ranks.least <= rank && rank <= ranks.most, "the rank must be from ", ranks.least,
                  " to ", ranks.most, ", not ", rank);
-    const bool transposed = tensor != &out && layout.Transposed(rank - 2, rank - 1).IsRowMajor();
-    if (!layout.IsRowMajor() && !transposed) operation.CountConversion(*tensor);
   }
   CheckShapes(lhs.layout, rhs.layout, out.layout);
   RequireValid((lhs.type == ACL_BF16) == (rhs.type == ACL_BF16),
                "bfloat16 does not mix with another type");
+
+  CountMatmulCopies(operation, lhs, rhs, out);
 
   const FloatArray left = operation.Read(lhs_handle), right = operation.Read(rhs_handle);
   const FloatArray result = operation.Write(out_handle);

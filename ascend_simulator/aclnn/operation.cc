@@ -223,8 +223,8 @@ void Operation::Contract(const Loops& loops, Writes writes, const FloatArray& lh
   });
 }
 
-void Operation::CountConversion(const aclTensor& tensor) {
-  conversions_.push_back(tensor);
+void Operation::CountConversion(const aclTensor& tensor, ConvertedBy kind) {
+  conversions_.emplace_back(tensor, kind);
   CountWorkspace(tensor.layout.Elements() * ElementBytes(tensor.type));
 }
 
@@ -252,11 +252,11 @@ void Operation::RecordWork() const {
   }
   work.roofline_seconds = std::max(LeastMemorySeconds(chip, traffic),
                                    useful_cycles / (chip.cube_cores * chip.clock_hz));
-  for (const aclTensor& tensor : conversions_) {
+  for (const auto& [tensor, kind] : conversions_) {
     const int64_t elements = tensor.layout.Elements();
     work.bytes_read += elements * ElementBytes(tensor.type);
     work.bytes_written += elements * ElementBytes(tensor.type);
-    work.modelled_seconds += ConversionSeconds(chip, elements, ElementBytes(tensor.type));
+    work.modelled_seconds += ConversionSeconds(chip, elements, ElementBytes(tensor.type), kind);
   }
   Record(name_, work);
 }

@@ -76,7 +76,7 @@ class Operation {
   // For the modelled time: the kernels that a card would run, and the tensors that it would
   // convert.
   void CountKernel(CubeKernel kernel) { kernels_.push_back(std::move(kernel)); }
-  void CountConversion(const aclTensor& tensor);
+  void CountConversion(const aclTensor& tensor, ConvertedBy kind = ConvertedBy::kOwnKernel);
   void CountWorkspace(uint64_t bytes) { workspace_bytes_ += bytes; }
 
   const char* name() const { return name_; }
@@ -101,7 +101,7 @@ class Operation {
   uint64_t staged_bytes_ = 0;
   uint64_t workspace_bytes_ = 512;  // Never nothing, so that every caller must provide one.
   std::vector<CubeKernel> kernels_;
-  std::vector<aclTensor> conversions_;
+  std::vector<std::pair<aclTensor, ConvertedBy>> conversions_;
 };
 
 }  // namespace ascend_simulator

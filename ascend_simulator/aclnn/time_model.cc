@@ -22,6 +22,8 @@ constexpr double kShareOfPeak = 0.75, kWeightGradientShareOfPeak = 0.55;
 constexpr int64_t kProductTileShort = 128, kProductTileLong = 256;
 constexpr double kTileLoadBytesPerSecond = 135.0 * (1 << 30);  // For one core.
 
+constexpr int64_t kLongSequence = 1024;
+
 constexpr int kIntegerPlanes = 3;
 constexpr double kPlaneSeconds = 3e-6;
 
@@ -76,6 +78,12 @@ double RelativeScoreCost(const AttentionSizes& sizes, bool backward) {
   const double products = (backward ? 5 : 2) / 2.0 * head * type_factor;
   const double bytes_leaving_the_cube = backward ? 8 + 3 * head : 4 + head;
   return std::max(products, bytes_leaving_the_cube / 5);
+}
+
+// To add up in a fixed order, such a gradient gives each key head wholly to one vector core.
+bool SharesOutOnlyKeyHeads(const AttentionSizes& s) {
+  const bool is_short = std::max(s.queries, s.keys) < kLongSequence;
+  return s.deterministic && s.value_size == s.head_size && (s.element_bytes == 4 || is_short);
 }
 
 // With few rows, the library cuts x into integer planes and multiplies the weights as they are.
@@ -135,18 +143,24 @@ CubeKernel AttentionKernel(const AttentionSizes& sizes, bool backward) {
                         std::min<int64_t>(keys, sizes.keys), sizes.head_size, sizes.element_bytes};
   return {UsefulCycles(useful), [=](const Chip& chip, double memory_seconds) {
             const int64_t blocks = sizes.heads * CeilDivide(sizes.queries, kTileQueries);
-            const double scores = keys * kTileQueries * RoundUp(blocks, chip.cube_cores);
+            double scores = keys * kTileQueries * RoundUp(blocks, chip.cube_cores);
+            if (backward && SharesOutOnlyKeyHeads(sizes)) {
+              const double rounds = CeilDivide(sizes.key_heads, chip.vector_cores);
+              const double of_one_head = keys * kTileQueries * blocks / sizes.key_heads;
+              scores = std::max(scores, of_one_head * rounds * chip.vector_cores);
+            }
             const double seconds = scores * kSecondsPerScore * RelativeScoreCost(sizes, backward) *
                                    CyclesPerSecond(kMeasuredChip) / CyclesPerSecond(chip);
             return kAttentionStartSeconds + std::max(seconds, memory_seconds);
           }};
 }
 
-double ConversionSeconds(const Chip& chip, int64_t elements, int element_bytes) {
+double ConversionSeconds(const Chip& chip, int64_t elements, int element_bytes, ConvertedBy kind) {
   const double bytes = 1.0 * elements * element_bytes;
   const double shuffling =
       elements * kConversionSecondsPerElement * SustainedRate(kMeasuredChip) / SustainedRate(chip);
-  return kStartSeconds + std::max(shuffling, MemorySeconds(chip, Traffic::Streamed(bytes, bytes)));
+  const double start = kind == ConvertedBy::kOwnKernel ? kStartSeconds : 0;
+  return start + std::max(shuffling, MemorySeconds(chip, Traffic::Streamed(bytes, bytes)));
 }
 
 }  // namespace ascend_simulator

@@ -52,12 +52,15 @@ struct AttentionSizes {
   int64_t queries, keys, head_size;
   Band band;
   int element_bytes;
+  int64_t key_heads, value_size;  // The heads are again over the whole batch.
+  bool deterministic;
 };
 
 CubeKernel AttentionKernel(const AttentionSizes& sizes, bool backward);
 
-// A kernel that the library runs unasked, to bring a tensor into or out of the form that it needs.
-double ConversionSeconds(const Chip& chip, int64_t elements, int element_bytes);
+// What the library does unasked, to bring a tensor into or out of the form that it needs.
+enum class ConvertedBy { kOwnKernel, kSameKernel };
+double ConversionSeconds(const Chip& chip, int64_t elements, int element_bytes, ConvertedBy kind);
 
 }  // namespace ascend_simulator
 

@@ -27,6 +27,7 @@ _CHIPS = {
 BUFFER_BYTES = 192 * 1024
 COPY_ALIGNMENT = 64  # CANN copies only between such addresses.
 BLOCK_BYTES = 32  # The on-chip buffer is addressed in blocks.
+LONGEST_ROW = 65535  # Elements, in a matrix that the cube loads from where it lies.
 SORT_RUN = 32  # The sort unit starts from runs of this length.
 BURST_BYTES = 192  # Starting a contiguous run in device memory takes as long as moving so much.
 
@@ -45,6 +46,7 @@ class Target:
 
     A program may use `memory_bytes`, and none of the vendor's features named in `disabled`.
     `seats` has each partition's device, and may be empty if they are all in one process.
+    `deterministic` says whether the library is asked for results that are the same in every run.
     """
 
     soc: str
@@ -54,6 +56,7 @@ class Target:
     memory_bytes: int
     disabled: frozenset[str]
     seats: tuple[Seat, ...] = ()
+    deterministic: bool = True
 
     @staticmethod
     def of(

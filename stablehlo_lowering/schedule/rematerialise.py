@@ -20,7 +20,7 @@ from stablehlo_lowering.schedule.liveness import (
 )
 from stablehlo_lowering.schedule.task import Block, Task
 
-SPARE_SHARE = 16  # This part of memory is left to the libraries' workspace and the arena's gaps.
+SPARE_SHARE = 16  # This part of memory is left to CANN itself and to the arena's gaps.
 _MOST_ROUNDS = 64
 _LONGEST_CHAIN = 3
 

@@ -135,3 +135,26 @@ def test_there_is_no_gradient_for_the_bias(cann):
 def test_what_the_documents_forbid_is_refused(cann, case, message):
     with pytest.raises(CannError, match=message):
         case.forward(cann)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "rows", "keys", "is_misread"),
+    [
+        ("mask", bool, 2, 65_537, True),
+        ("mask", bool, 2, 65_535, False),
+        ("mask", bool, 2, 65_568, False),
+        ("bias", np.float16, 2, 32_769, True),
+        ("bias", np.float32, 2, 16_385, True),
+        ("bias", np.float32, 2, 16_392, False),
+        ("bias", np.float32, 1, 16_385, False),
+    ],
+)
+def test_long_rows_that_a_card_would_misread_are_refused(cann, name, dtype, rows, keys, is_misread):
+    kind = np.float32 if dtype is bool else dtype
+    operands = [np.ones((1, 1, length, 16), kind) for length in (2, keys, keys)]
+    case = Attention(*operands, **{name: np.zeros((1, 1, rows, keys), dtype)})
+    if is_misread:
+        with pytest.raises(CannError, match=f"the {name} would be misread"):
+            case.forward(cann)
+    else:
+        np.testing.assert_allclose(case.forward(cann)[2].read(), 1, 1e-3)

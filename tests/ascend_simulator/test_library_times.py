@@ -76,3 +76,45 @@ def test_tiles_above_the_diagonal_cost_nothing(count):
     full = count(attention, 1, 3, 1024, 16).modelled_seconds
     causal = count(attention, 1, 3, 1024, 16, mask=TRIANGLE, mode=2).modelled_seconds
     assert (causal - start) / (full - start) == pytest.approx(3 / 4)  # Of tiles of 512 keys.
+
+
+def product(cann, m, k, n, transposed=False, result=np.float16):
+    weights = zeros(n, k).T if transposed else zeros(k, n)
+    cann.run("aclnnMatmul", *map(cann.tensor, (zeros(m, k), weights, np.zeros((m, n), result))), 0)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "copied"),
+    [
+        ((2, 16, 65_408), {}, ""),
+        ((2, 16, 65_536), {}, "mk kn"),
+        ((2, 16, 65_552), {}, "mk kn mn"),
+        ((2, 16, 65_536), {"transposed": True}, ""),
+        ((2, 16, 65_536), {"result": np.float32}, "kn"),
+        ((2, 65_536, 16), {}, "mk"),
+        ((2, 16, 1000), {}, "kn"),
+        ((4096, 20, 256), {}, "mk kn"),
+        ((256, 256, 1), {}, ""),
+    ],
+)
+def test_operands_with_long_or_uneven_rows_are_copied(count, sizes, options, copied):
+    extent = dict(zip("mkn", sizes, strict=True))
+    result = extent["m"] * extent["n"] * np.dtype(options.get("result", np.float16)).itemsize
+    copies = sum(2 * extent[rows] * extent[columns] for rows, columns in copied.split())
+    assert count(product, *sizes, **options).bytes_written == result + copies
+
+
+@pytest.mark.parametrize(("length", "slowdown"), [(768, 24), (1024, 1)])
+def test_a_deterministic_gradient_of_short_sequences_uses_a_core_for_each_key_head(
+    monkeypatch, length, slowdown
+):
+    monkeypatch.setattr(control, "library", private_library)
+    cann, keys = Cann(checking=False, soc="Ascend910B2"), zeros(1, 2, length, 16)
+    case, seconds = Attention(zeros(1, 12, length, 16), keys, keys), []
+    results = case.forward(cann)
+    for is_deterministic in 1, 0:
+        cann.aclrtCtxSetSysParamOpt(0, is_deterministic)
+        with profile() as report:
+            case.backward(cann, case.query, *results)
+        seconds.append(report.total.modelled_seconds - 45e-6)
+    assert seconds[0] / seconds[1] == pytest.approx(slowdown)  # 48 vector cores for two heads.

@@ -1,3 +1,4 @@
+import dataclasses
 import inspect
 
 import jax
@@ -8,6 +9,7 @@ from jax import lax
 
 import jax_npu
 from ascend_simulator.profile import profile
+from jax_npu._backend import start_compiler
 from tests.compiled_programs import normal
 
 
@@ -15,6 +17,10 @@ def compiled(function, *arguments, platform="npu"):
     sharding = jax.sharding.SingleDeviceSharding(jax.devices(platform)[0])
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in arguments]
     return jax.jit(function).lower(*shapes).compile()
+
+
+def half(*shape):
+    return normal(*shape).astype(np.float16)
 
 
 def layers(x, weights):
@@ -31,6 +37,14 @@ PROGRAMS = {
         normal(6, 128, 128),
     ),
     "copies and fills": (lambda x: (x, x[64:], jnp.zeros((512, 512))), normal(512, 512)),
+    "long rows": (jnp.matmul, normal(4, 16), normal(16, 70_000)),
+    "long rows in 16 bits": (jnp.matmul, half(4, 16), half(16, 70_000)),
+    "a deep product": (jnp.matmul, half(16, 70_000), half(70_000, 16)),
+    "uneven rows": (jnp.matmul, half(64, 1000), half(1000, 1000)),
+    "attention's gradient with few heads": (
+        jax.grad(lambda x: jax.nn.dot_product_attention(x, x, x).sum()),
+        half(1, 768, 2, 64),
+    ),
     "convolution": (
         lambda x, w: lax.conv(x, w, (2, 2), "SAME"),
         normal(4, 16, 32, 32),
@@ -64,7 +78,7 @@ def test_rows_and_arrays_are_named_by_scope_and_line():
     table = str(jax_npu.estimate(compiled(model, jax.ShapeDtypeStruct((2**18, 256), "float32"))))
     rows, arrays = table.split("The largest arrays alive at the peak:")
     assert rows.index(f"costly/dot_general (test_estimate.py:{line})") < rows.index("cheap/add")
-    assert "does not fit" in rows and "cube" in rows
+    assert "does not fit" in rows and "layout" in rows
     assert "float32[262144,262144]" in arrays.splitlines()[1]
     assert f"test_estimate.py:{line}" in arrays.splitlines()[1]
 
@@ -102,3 +116,38 @@ def test_other_things_are_refused():
         jax_npu.estimate(jax.jit(jnp.sin).lower(1.0))
     with pytest.raises(ValueError, match="this one is for the cpu"):
         jax_npu.estimate(compiled(jnp.sin, normal(3), platform="cpu"))
+
+
+def test_the_librarys_copy_of_long_rows_takes_time_and_memory():
+    x, size = jax.ShapeDtypeStruct((8, 4096), jnp.bfloat16), 2 * 4096 * 128_256
+    by_width = jax.ShapeDtypeStruct((4096, 128_256), jnp.bfloat16)
+    by_token = jax.ShapeDtypeStruct(by_width.shape[::-1], jnp.bfloat16)
+    copying = jax_npu.estimate(compiled(jnp.matmul, x, by_width))
+    direct = jax_npu.estimate(compiled(lambda x, w: x @ w.T, x, by_token))
+    assert copying.peak_bytes - direct.peak_bytes == pytest.approx(size, rel=0.01)
+    assert copying.bytes == pytest.approx(3 * direct.bytes, rel=0.01)
+    assert copying.seconds > 2.5 * direct.seconds
+
+
+@pytest.mark.parametrize(
+    "shape, dtype, is_slower",
+    [
+        ((1, 768, 2, 128), "bfloat16", True),
+        ((1, 2048, 2, 128), "float32", True),
+        ((1, 2048, 2, 128), "bfloat16", False),
+        ((20, 768, 2, 128), "bfloat16", False),
+    ],
+)
+def test_determinism_slows_attentions_gradient_if_few_heads_must_fill_the_cores(
+    monkeypatch, shape, dtype, is_slower
+):
+    def seconds():
+        gradient = jax.grad(lambda x: jax.nn.dot_product_attention(x, x, x).sum())
+        return jax_npu.estimate(compiled(gradient, jax.ShapeDtypeStruct(shape, dtype))).seconds
+
+    by_default, runtime = seconds(), start_compiler()._runtime
+    settings = dataclasses.replace(runtime.settings, deterministic=False)
+    monkeypatch.setattr(
+        start_compiler(), "_runtime", dataclasses.replace(runtime, settings=settings)
+    )
+    assert by_default > 3 * seconds() if is_slower else by_default == seconds()

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+import jax_npu
 from stablehlo_lowering.ir.target import Target
 from stablehlo_lowering.program import Copy
 from stablehlo_lowering.schedule.arena import lay_out
@@ -90,6 +91,26 @@ def test_values_are_computed_again_only_if_the_program_would_not_fit(monkeypatch
     assert tight.arena_size + 2 * sum(x.nbytes for x in jax.tree.leaves(arguments)) <= limit
     assert tight.cost.launches > roomy.cost.launches
     assert_like_cpu(jax.grad(loss, 1), *arguments, tolerance=1e-4)
+
+
+def test_the_plan_leaves_room_for_the_librarys_workspace(monkeypatch):
+    def loss(x, weights, head):
+        for w in weights:
+            x = x + jnp.tanh(x @ w) @ w.T / 16
+        return jnp.square(x).mean() + jnp.square(x[:2] @ head).mean()
+
+    def peak():
+        compiled = jax.jit(jax.grad(loss, 1)).lower(*arguments).compile()
+        return jax_npu.estimate(compiled).peak_bytes
+
+    head = normal(16, 70_000)
+    arguments = normal(1024, 16), [normal(16, 256)] * 12, head
+    arguments = jax.device_put(arguments, jax.devices("npu")[0])
+    # This would be enough if the library did not copy the head.
+    with_memory(monkeypatch, limit := peak() - head.nbytes // 2)
+    found = program_of(jax.grad(loss, 1), *arguments)
+    assert found.arena_size + 2 * head.nbytes <= limit
+    assert peak() <= limit
 
 
 def test_a_large_value_is_made_when_it_is_needed():

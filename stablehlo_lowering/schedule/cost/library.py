@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from stablehlo_lowering import program
+from stablehlo_lowering.ir.graph import Value
 from stablehlo_lowering.ir.sizes import ceil_divide, round_up
 from stablehlo_lowering.ir.target import Target
 from stablehlo_lowering.program import Tensor
 from stablehlo_lowering.schedule.cost import machine
 from stablehlo_lowering.schedule.cost.machine import Timing
+
+_Array = Tensor | program.ArrayType | Value
 
 _CALL_SECONDS = 5e-6
 _CUBE_EDGE = 16  # A cube core multiplies two 16 x 16 matrices in a cycle, or f32 ones in four.
@@ -27,6 +30,7 @@ _INTEGER_PLANES, _PLANE_SECONDS = 3, 3e-6  # What 16-bit rows are cut into, to m
 _ATTENTION_SECONDS = 45e-6
 _SCORE_CYCLES = 0.1512  # Of one cube core, for a head of 128.
 _QUERY_BLOCK, _KEY_BLOCK = 128, 512
+_LONG_SEQUENCE = 1024
 
 _COLLECTIVE_SECONDS, _LINK_BYTES_PER_SECOND = 60e-6, 18.3 * 2**30
 
@@ -53,7 +57,17 @@ def step_timing(step: program.Step, target: Target) -> Timing:
     raise ValueError(f"the cost model does not know {step}")
 
 
-def _bytes(tensors: Iterable[Tensor | program.ArrayType]) -> int:
+def step_workspace(step: program.Step) -> int:
+    """The bytes that the library wants for itself, as far as they grow with the arrays."""
+    if isinstance(step, program.Convolution):
+        return _bytes([step.input, step.weight, step.output])
+    if isinstance(step, program.LibraryCall) and step.name.startswith("FlashAttentionScoreGrad"):
+        gradients = (x.tensor for x in step.arguments if isinstance(x, program.Output))
+        return 4 * sum(math.prod(x.shape) for x in gradients)  # They are summed in float32.
+    return 0
+
+
+def _bytes(tensors: Iterable[_Array]) -> int:
     return sum(math.prod(x.shape) * np.dtype(x.dtype).itemsize for x in tensors)
 
 
@@ -92,13 +106,16 @@ def _call(seconds: float, moved: int, flops: int, **limits: float) -> Timing:
     return Timing(_CALL_SECONDS + seconds, moved, bound, flops)
 
 
-def _with_conversions(timing: Timing, tensors: list[Tensor], target: Target) -> Timing:
+def with_conversions(
+    timing: Timing, tensors: Sequence[_Array], target: Target, *, are_kernels: bool = True
+) -> Timing:
     """The library copies these tensors to or from the layout that it computes in."""
     seconds = 0.0
     for tensor in tensors:
         size, reordering = _bytes([tensor]), math.prod(tensor.shape) * _CONVERSION_BYTES
         moving = machine.memory_seconds(target, size, size)
-        seconds += _CALL_SECONDS + max(reordering / machine.memory_rate(target), moving)
+        seconds += _CALL_SECONDS * are_kernels
+        seconds += max(reordering / machine.memory_rate(target), moving)
     bound = "layout" if seconds > timing.seconds else timing.bound
     return Timing(timing.seconds + seconds, timing.bytes + 2 * _bytes(tensors), bound, timing.flops)
 
@@ -123,7 +140,7 @@ def _convolution(step: program.Convolution, target: Target) -> Timing:
     memory = machine.memory_seconds(target, read, written)
     flops = 2 * math.prod(step.output.shape) * math.prod(step.weight.shape[1:])
     timing = _call(math.hypot(cube, memory), read + written, flops, cube=cube, memory=memory)
-    return _with_conversions(timing, list(tensors.values()), target)
+    return with_conversions(timing, list(tensors.values()), target)
 
 
 def _traffic(step: program.LibraryCall) -> tuple[int, int]:
@@ -190,6 +207,12 @@ def _attention(step: program.LibraryCall, target: Target) -> Timing:
         visits.append(max(min(high, round_up(keys, _QUERY_BLOCK)) - low, 0))
     blocks = round_up(batch * heads * len(visits), target.cube_cores)
     scores = blocks * _QUERY_BLOCK * sum(visits) / len(visits)
+    # To add up in a fixed order, such a gradient gives each key head wholly to one vector core.
+    goes_by_head = value.dtype == "float32" or max(queries, keys) < _LONG_SEQUENCE
+    if is_gradient and target.deterministic and goes_by_head and key.shape == value.shape:
+        key_heads = math.prod(key.shape) // (keys * head)
+        of_one_head = batch * heads * _QUERY_BLOCK * sum(visits) / key_heads
+        scores = max(scores, of_one_head * round_up(key_heads, target.vector_cores))
 
     depth = round_up(head, _CUBE_EDGE) / 128
     products = depth * (2.2 if value.dtype == "float32" else 1)
@@ -205,7 +228,7 @@ def _attention(step: program.LibraryCall, target: Target) -> Timing:
     timing = Timing(_ATTENTION_SECONDS + max(cube, memory), read + written, bound, flops)
     is_converted = head % _CUBE_EDGE or (layout in ("BSND", "BSH") and heads * head > 65535)
     converted = [x for x in step.tensors() if x.dtype == query.dtype and is_converted]
-    return _with_conversions(timing, converted, target)
+    return with_conversions(timing, converted, target)
 
 
 def _collective(step: program.Collective) -> Timing:

@@ -14,11 +14,12 @@ from stablehlo_lowering.schedule.cost.arithmetic import ONE_CALL
 from stablehlo_lowering.schedule.cost.cube_kernels import cube_kernel_timing
 from stablehlo_lowering.schedule.cost.fusions import fusion_timing, outline_of
 from stablehlo_lowering.schedule.cost.machine import Timing
+from stablehlo_lowering.schedule.cost.matmul_copies import hidden_copies
 from stablehlo_lowering.schedule.cost.packed import packed_timing
 from stablehlo_lowering.schedule.cost.turn_taking import turn_taking_timing
 from stablehlo_lowering.schedule.liveness import renames
 from stablehlo_lowering.schedule.packing import Packing
-from stablehlo_lowering.schedule.task import PackedTile, Task
+from stablehlo_lowering.schedule.task import Block, PackedTile, Task
 
 
 def task_timing(task: Task, target: Target) -> Timing:
@@ -41,11 +42,24 @@ def task_seconds(task: Task, target: Target) -> float:
     return max(inner) if task.op.name == "case" else sum(inner) * task.op.attrs.get("count", 1)
 
 
+def workspace_bytes(block: Block, target: Target) -> int:
+    """The most that one library call takes beside its arrays. A run holds that much throughout."""
+    sizes = [workspace_bytes(inner, target) for task in block.tasks for inner in task.blocks]
+    for op in (task.op for task in block.tasks if task.body is None):
+        if op.name == "matmul":
+            sizes.append(sum(x.bytes for x in hidden_copies(op, target).arrays))
+        elif op.name == "step":
+            sizes.append(library.step_workspace(op["step"]))
+    return max(sizes, default=0)
+
+
 def _matmul(op: Op, target: Target) -> Timing:
     lhs, (*batch, m, n) = op.operands[0], op.result.shape
     k = lhs.shape[-2 if op["swapped"][0] else -1]
     traffic = sum(x.bytes for x in op.operands), op.result.bytes
-    return library.matmul_timing(target, math.prod(batch), m, n, k, lhs.dtype.itemsize, *traffic)
+    timing = library.matmul_timing(target, math.prod(batch), m, n, k, lhs.dtype.itemsize, *traffic)
+    copies = hidden_copies(op, target)
+    return library.with_conversions(timing, copies.arrays, target, are_kernels=copies.are_kernels)
 
 
 def _kernel(op: Op, target: Target) -> Timing:

@@ -1,9 +1,11 @@
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax import lax
 
-from tests.compiled_programs import normal
+from stablehlo_lowering import program
+from tests.compiled_programs import normal, program_of, steps_of
 from tests.cpu_oracle import assert_like_cpu, run_on
 
 LENGTHS = {"a": 3, "b": 5, "c": 7, "d": 2, "e": 9, "o": 1, "z": 0}
@@ -57,3 +59,15 @@ def test_an_operand_that_runs_along_rows_whichever_way_it_is_read():
         return x.transpose(1, 0, 3, 2).reshape(6, 64, 32) @ y
 
     assert_like_cpu(product, normal(2, 2, 32, 96), normal(6, 32, 96), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("dtype, is_folded", [("float32", True), ("bfloat16", False)])
+def test_only_a_product_of_float32_takes_its_bias(dtype, is_folded):
+    """With 16-bit factors the library would add it in another kernel, which fuses with nothing."""
+
+    def layer(x, w, bias):
+        return jnp.matmul(x, w, preferred_element_type=jnp.float32) + bias
+
+    x = normal(32, 32).astype(dtype)
+    (product,) = steps_of(program_of(layer, x, x, x[0]), program.Matmul)
+    assert (product.bias is not None) == is_folded
