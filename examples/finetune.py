@@ -2,14 +2,17 @@
 
 JAX_PLATFORMS=npu,cpu python examples/finetune.py TEXT_FILE [--model NAME_OR_FOLDER]
 
-Run it again to resume. `chat.py --adapters FOLDER` talks to the result.
+Run it again to resume, with more `--steps` once it has finished.
+`chat.py --adapters FOLDER` talks to the result.
 """
 
 import argparse
+import hashlib
 import sys
 from functools import partial
 from pathlib import Path
 
+import charset_normalizer
 import jax
 import llama
 import numpy as np
@@ -19,6 +22,18 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from tqdm import trange
+
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "gb18030", "cp1252"]
+
+
+def read_text(path: Path) -> str:
+    """The same text gives the same string, whatever its encoding and line ends."""
+    found = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, preemptive_behaviour=False)
+    if not found or "\0" in (text := str(found.best())):
+        raise ValueError("it is not text in UTF-8, UTF-16, GBK or Windows-1252")
+    if not text.strip():
+        raise ValueError("it is empty")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def placed(mesh: Mesh, x: np.ndarray) -> jax.Array:
@@ -45,9 +60,9 @@ def train_step(
     return {"adapters": optax.apply_updates(state["adapters"], updates), "moments": moments}, loss
 
 
-def main() -> None:
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path, help="a UTF-8 file")
+    parser.add_argument("text", type=Path, help="a file in UTF-8, UTF-16, GBK or Windows-1252")
     parser.add_argument(
         "--model", default=llama.DEFAULT_MODEL, help="a name on the Hub, or a folder"
     )
@@ -60,18 +75,49 @@ def main() -> None:
     parser.add_argument("--learning-rate", type=float, default=1e-3)
     parser.add_argument("--save-every", type=llama.positive, default=10, help="steps")
     options = parser.parse_args()
+    if not 0 < options.learning_rate < np.inf:
+        parser.error("the learning rate must be a positive number")
+    return options
+
+
+def open_checkpoints(options: argparse.Namespace, digest: str) -> ocp.CheckpointManager:
+    """Exits unless `--output` is new, or holds a run on this text that has steps left."""
+    run = {"model": options.model, "rank": options.rank}
+    keeping = ocp.CheckpointManagerOptions(options.save_every, max_to_keep=2)
+    manager = ocp.CheckpointManager(options.output.absolute(), options=keeping, metadata=run)
+    if (saved := manager.metadata().custom_metadata) != run:
+        sys.exit(f"{options.output} holds a run with {saved}: choose another --output.")
+    if done := manager.latest_step():
+        # The oldest checkpoints do not name their text.
+        if (manager.metadata(done).custom_metadata or {}).get("text", digest) != digest:
+            sys.exit(f"{options.output} holds a run on another text: choose another --output.")
+        if done >= options.steps:
+            sys.exit(
+                f"Nothing was trained: {options.output} already holds {done} steps."
+                " Raise --steps to go on, or choose another --output."
+            )
+    return manager
+
+
+def flattened(adapters: nnx.State) -> np.ndarray:
+    return np.concatenate([np.ravel(x) for x in jax.tree.leaves(jax.device_get(adapters))])
+
+
+def main() -> None:
+    options = parse_options()
     try:
-        text = options.text.read_text("utf-8")
-    except (OSError, UnicodeError) as error:
+        text = read_text(options.text)
+    except (OSError, ValueError) as error:
         sys.exit(f"Cannot read {options.text}: {error}")
     try:
         folder = llama.find_checkpoint(options.model)
         model, tokenizer = llama.load_model(folder, options.dtype), llama.load_tokenizer(folder)
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot load the model: {error}")
-    tokens = np.int32(tokenizer.encode(text).ids)
+    tokens = np.int32(tokenizer.encode(text, padding=None, truncation=None).ids)
     if len(tokens) <= options.length:
-        sys.exit(f"{options.text} has only {len(tokens)} tokens: lower --length.")
+        advice = f"lower --length to {len(tokens) - 1}" if len(tokens) > 1 else "add more text"
+        sys.exit(f"{options.text} has only {len(tokens)} tokens: {advice}.")
     windows = np.lib.stride_tricks.sliding_window_view(tokens, options.length + 1)
 
     mesh = Mesh(np.array(jax.devices()), ("data",))
@@ -83,25 +129,34 @@ def main() -> None:
     state = jax.device_put({"adapters": adapters, "moments": optimizer.init(adapters)}, whole)
     step = jax.jit(partial(train_step, structure, optimizer), donate_argnums=1, out_shardings=whole)
 
-    run = {"model": options.model, "rank": options.rank}
-    keeping = ocp.CheckpointManagerOptions(options.save_every, max_to_keep=2)
-    with ocp.CheckpointManager(options.output.absolute(), options=keeping, metadata=run) as manager:
-        if (saved := manager.metadata().custom_metadata) != run:
-            sys.exit(f"{options.output} holds a run with {saved}: choose another --output.")
+    digest = hashlib.sha256(text.encode()).hexdigest()
+    try:
+        manager = open_checkpoints(options, digest)
         if done := manager.latest_step() or 0:
             wanted = {name: ocp.args.StandardRestore(x) for name, x in state.items()}
             state = dict(manager.restore(done, args=ocp.args.Composite(**wanted)))
             print(f"Resuming after step {done}")
-        print(f"Training on {mesh.size} x {mesh.devices[0].device_kind}")
-        steps = trange(done + 1, options.steps + 1, initial=done, total=max(done, options.steps))
+    except (OSError, ValueError, KeyError) as error:
+        sys.exit(f"Cannot use {options.output} for the adapters: {error}")
+
+    print(f"Training on {mesh.size} x {mesh.devices[0].device_kind}")
+    first = flattened(state["adapters"])
+    with manager, trange(done + 1, options.steps + 1, initial=done, total=options.steps) as steps:
         for number in steps:
             rows = np.random.default_rng(number).choice(len(windows), options.batch * mesh.size)
             state, loss = step(frozen, state, jax.device_put(windows[rows], by_rows))
             steps.set_postfix(loss=f"{loss:.3f}")
             if number in (done + 1, options.steps):
                 steps.write(f"Step {number}: loss {loss:.4f}")
-            items = {name: ocp.args.StandardSave(x) for name, x in state.items()}
-            manager.save(number, args=ocp.args.Composite(**items), force=number == options.steps)
+            if number == options.steps or manager.should_save(number) or not np.isfinite(loss):
+                latest = flattened(state["adapters"])
+                if not (np.isfinite(loss) and np.isfinite(latest).all()):
+                    sys.exit(f"Step {number} diverged, and is not saved: lower --learning-rate.")
+                if np.array_equal(latest, first):
+                    sys.exit("Nothing was trained: no adapter has changed. Raise --learning-rate.")
+                items = {name: ocp.args.StandardSave(x) for name, x in state.items()}
+                saved = ocp.args.Composite(**items)
+                manager.save(number, args=saved, force=True, custom_metadata={"text": digest})
     print(f"The adapters are in {options.output}")
 
 

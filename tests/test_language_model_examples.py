@@ -3,6 +3,7 @@
 import importlib
 import json
 import re
+import shutil
 import sys
 from itertools import islice
 from pathlib import Path
@@ -11,6 +12,7 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
+import tokenizers
 from safetensors.numpy import save_file
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -158,6 +160,84 @@ def test_fine_tuning_lowers_the_loss_resumes_and_changes_the_answer(folder, caps
     assert capsys.readouterr().out == "w5 w6 w7\n"
     with pytest.raises(SystemExit, match="choose another --output"):
         run(finetune, *options, "--rank=2")
+    for steps in (30, 5):
+        with pytest.raises(SystemExit, match=r"Nothing was trained.*already holds 30 steps"):
+            run(finetune, *options, "--steps", steps, "--learning-rate=0.1")
+    text.write_text("w9 w8 " * 40)
+    for steps in (30, 40):
+        with pytest.raises(SystemExit, match="holds a run on another text"):
+            run(finetune, *options, "--steps", steps)
+
+
+def test_adapters_of_version_0_2_load_and_resume(tmp_path, monkeypatch, capsys):
+    """The archive holds 90 steps on this text, which the checkpoint does not name."""
+    monkeypatch.chdir(tmp_path)
+    shutil.unpack_archive(Path(__file__).with_name("adapters_of_0.2.zip"), "adapters")
+    Path("model").mkdir()
+    write_checkpoint(Path("model"))
+    Path("text.txt").write_text("w1 <end> w0 w5 w6 w7 <end> " * 40)
+    run(chat, "w1", "--model=model", "--adapters=adapters", "--context=32", "--temperature=0")
+    assert capsys.readouterr().out == "w5 w6 w7\n"
+
+    options = "text.txt", "--model=model", "--output=adapters", "--length=16", "--rank=2"
+    with pytest.raises(SystemExit, match="already holds 90 steps"):
+        run(finetune, *options, "--steps=90")
+    run(finetune, *options, "--steps=91")
+    printed = capsys.readouterr().out
+    assert "Resuming after step 90" in printed
+    assert float(re.search(r"Step 91: loss (\S+)", printed)[1]) < 1  # It starts at over 4.
+    Path("text.txt").write_text("w9 w8 " * 40)
+    with pytest.raises(SystemExit, match="another text"):
+        run(finetune, *options, "--steps=92")
+
+
+@pytest.mark.parametrize(
+    ("rate", "message"), [("1e-60", "no adapter has changed"), ("1e60", "Step 1 diverged")]
+)
+def test_steps_that_train_nothing_are_not_saved(folder, rate, message):
+    (folder / "text.txt").write_text("w1 w2 w3 " * 9)
+    options = folder / "text.txt", "--model", folder, "--output", folder / "out", "--length=4"
+    with pytest.raises(SystemExit, match=message):
+        run(finetune, *options, "--steps=2", "--learning-rate", rate)
+    assert not list((folder / "out").glob("[0-9]*"))
+
+
+@pytest.mark.parametrize("rate", ["0", "-1", "nan", "inf"])
+def test_the_learning_rate_must_be_positive(rate, capsys):
+    with pytest.raises(SystemExit):
+        run(finetune, "text.txt", f"--learning-rate={rate}")
+    assert "must be a positive number" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "gbk"])
+def test_a_text_is_the_same_however_it_is_saved(tmp_path, encoding, line_end):
+    for text in "今天天气很好。\n我想去公园散步。\n", "A plain line.\n" * 30 + "It says 你好.\n":
+        (tmp_path / "text").write_text(text, encoding, newline=line_end)
+        assert finetune.read_text(tmp_path / "text") == text
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        (b"\xef\xbb\xbf", "is empty"),
+        (" \r\n".encode("utf-16"), "is empty"),
+        (np.random.default_rng(0).bytes(999), "is not text"),
+        (b"w1", "only 1 tokens: add more text"),
+        (b"w1 w2 w3", "only 3 tokens: lower --length to 2"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else len(x),
+)
+def test_a_text_with_nothing_to_learn_is_a_clear_error(folder, content, message):
+    # A tokenizer's own padding and truncation must not hide the text's length.
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.padding = tokenizers.Padding(length=200)
+    tokenizer.truncation = tokenizers.Truncation(max_length=2)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "text.txt").write_bytes(content)
+    with pytest.raises(SystemExit, match=message):
+        run(finetune, folder / "text.txt", "--model", folder, "--output", folder / "out")
 
 
 @pytest.mark.parametrize(
@@ -189,5 +269,6 @@ def test_what_is_missing_is_a_clear_error(folder):
         run(chat, "w1", "--model", folder, "--adapters", folder / "absent")
     with pytest.raises(SystemExit, match=r"Cannot read .*absent"):
         run(finetune, folder / "absent", "--model", folder)
-    with pytest.raises(SystemExit, match="lower --length"):
-        run(finetune, folder / "config.json", "--model", folder)
+    options = folder / "config.json", "--model", folder, "--length=4"
+    with pytest.raises(SystemExit, match=r"Cannot use .*config.json for the adapters"):
+        run(finetune, *options, "--output", folder / "config.json")
