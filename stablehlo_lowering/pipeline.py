@@ -31,6 +31,7 @@ from stablehlo_lowering.schedule.batching import batch
 from stablehlo_lowering.schedule.cost.report import cost_of
 from stablehlo_lowering.schedule.cost.tasks import workspace_bytes
 from stablehlo_lowering.schedule.fusion import fuse
+from stablehlo_lowering.schedule.long_rows import avoid_long_rows
 from stablehlo_lowering.schedule.memory import Interface, assign_memory
 from stablehlo_lowering.schedule.ordering import order
 from stablehlo_lowering.schedule.overlap import hide_latency, mark_overlap
@@ -82,6 +83,8 @@ def compile_module(
     graph = dump.graph("in-words", split_wide_integers(graph))
     # Write whole rows where a join or an update has short pieces.
     graph = dump.graph("selected", select_short_pieces(graph))
+    # Spare the library its copies of operands whose rows are too long for the cube.
+    graph = dump.graph("in-blocks", avoid_long_rows(graph, target))
     # Share out long reductions among the cores.
     graph = dump.graph("split", split_reductions(graph, target))
     # Move arrays to and from the host where they must be.

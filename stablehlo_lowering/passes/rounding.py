@@ -45,10 +45,10 @@ def _harmless(graph: Graph) -> set[Op]:
     for user in reversed(users):
         if user.name in _PROPORTIONAL or (user.name == "negate" and user in harmless):
             factors = (x for x in map(base, user.operands) if uses[x] == 1)
-            harmless.update(x.op for x in factors if x.op and _may_skip(x))
+            harmless.update(x.op for x in factors if x.op and may_skip_rounding(x))
     return harmless
 
 
-def _may_skip(x: Value) -> bool:
+def may_skip_rounding(x: Value) -> bool:
     is_told_to_round = x.made_by("convert", "reduce_precision") is not None
     return x.role is Role.ELEMENTWISE and x.dtype == dtypes.BF16 and not is_told_to_round

@@ -127,6 +127,7 @@ def test_the_librarys_copy_of_long_rows_takes_time_and_memory():
     assert copying.peak_bytes - direct.peak_bytes == pytest.approx(size, rel=0.01)
     assert copying.bytes == pytest.approx(3 * direct.bytes, rel=0.01)
     assert copying.seconds > 2.5 * direct.seconds
+    assert "Store it transposed" in str(copying) and "Store it" not in str(direct)
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,12 @@ It does so on every call, into its workspace. docs/simulator.md names the source
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from stablehlo_lowering.ir.graph import Op, Value
 from stablehlo_lowering.ir.target import LONGEST_ROW, Target
+from stablehlo_lowering.schedule.work import Compute, Plan, label_of
 
 _SHORT_ROW = 128
 _DEPTH_FOR_MANY_CORES, _DEPTH_FOR_ONE_CORE = 15_000, 27_392
@@ -32,6 +34,17 @@ def hidden_copies(product: Op, target: Target) -> Copies:
         return row > LONGEST_ROW or (has_halves and not is_even)
 
     return Copies([x for x in (lhs, rhs) if is_copied(_row(x))], False)
+
+
+def long_row_remarks(plan: Plan) -> Iterator[str]:
+    for work in plan.walk():
+        if isinstance(work, Compute) and work.task.body is None and work.task.op.name == "matmul":
+            for x in work.task.op.operands[:2]:
+                if min(x.shape[-2:]) > 1 and x.shape[-1] > LONGEST_ROW >= x.shape[-2]:
+                    yield (
+                        f"The library copies {x.type} on every call of {label_of(work)}, because"
+                        f" its rows have over {LONGEST_ROW:,} elements. Store it transposed."
+                    )
 
 
 def _converts_both_operands(product: Op, target: Target) -> bool:

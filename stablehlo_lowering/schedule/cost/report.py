@@ -14,6 +14,7 @@ from stablehlo_lowering.program.cost import Array, Cost, Row
 from stablehlo_lowering.schedule.cost import machine
 from stablehlo_lowering.schedule.cost.float64 import float64_remarks
 from stablehlo_lowering.schedule.cost.machine import Timing
+from stablehlo_lowering.schedule.cost.matmul_copies import long_row_remarks
 from stablehlo_lowering.schedule.cost.tasks import task_timing
 from stablehlo_lowering.schedule.liveness import sum_over_time
 from stablehlo_lowering.schedule.memory import Interface
@@ -59,7 +60,7 @@ def cost_of(plan: Plan, interface: Interface, remarks: Sequence[str], target: Ta
         launches=len(timings),
         rows=rows,
         largest=_largest_at_peak(plan, interface),
-        remarks=(*remarks, *float64_remarks(plan, rows)),
+        remarks=(*remarks, *float64_remarks(plan, rows), *long_row_remarks(plan)),
     )
 
 
