@@ -1,5 +1,6 @@
 """The builder refuses what Huawei's compiler is known to get wrong."""
 
+import numpy as np
 import pytest
 
 from stablehlo_lowering.codegen.builder import KernelBuilder
@@ -65,3 +66,60 @@ def test_a_product_that_is_too_large_names_the_memory():
     k.buffer(1, "f32").store(product, 0, (256, 1))
     with pytest.raises(BufferOverflow, match=r"262144 bytes of .*L0C.* 131072"):
         random_products.run(k, {})
+
+
+# Only the newer compiler needs the rules below. `./dev vendor` runs this file on it.
+
+
+def whole_numbers(*shape):
+    return np.random.default_rng(0).integers(-3, 4, shape).astype(np.float32)
+
+
+def multiply_to_depth(depth, pads, copies):
+    """a @ b over `depth` of 64, for each of several loads of b. Gives the kernel too."""
+    k, out = KernelBuilder(random_products.TARGET), np.zeros((copies, 64, 64), np.float32)
+    a, b = whole_numbers(2, 64, 64) if depth < 64 else np.full((2, 64, 64), np.nan, np.float32)
+    length = k.size(depth)
+    left = k.buffer("a", "f32").load(0, (64, 64), (64, 1), (64, length), pads[0])
+    for copy in range(copies):
+        right = k.buffer("b", "f32").load(0, (64, 64), (64, 1), (length, 64), pads[1])
+        k.buffer("out", "f32").store(k.dot(left, right), copy * 64 * 64, (64, 1))
+    kernel = random_products.run(k, {"a": a, "b": b, "out": out})
+    np.testing.assert_array_equal(out, [a[:, :depth] @ b[:depth]] * copies)
+    return kernel
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+@pytest.mark.parametrize("pads", [(None, None), (0, None), (None, 0), (0, 0)], ids=str)
+def test_a_product_sums_only_the_depth_that_was_loaded(pads, copies):
+    multiply_to_depth(64, pads, copies)  # Leaves NaN in the cube's operand buffer.
+    kernel = multiply_to_depth(37, pads, copies)
+    is_free = pads == (None, None) and copies == 1
+    assert (b"set_l1_2d" not in kernel.binary) == is_free
+
+
+@pytest.mark.parametrize("rows", [5, 20, 32])
+@pytest.mark.parametrize("at_launch", [False, True])
+def test_a_load_that_two_vector_cores_share_stops_at_its_extent(rows, at_launch):
+    k, out = KernelBuilder(random_products.TARGET), np.zeros((32, 32), np.float32)
+    a, b = whole_numbers(rows, 32), whole_numbers(32, 32)
+    extent = (k.size(rows) if at_launch else rows, 32)
+    left = k.buffer("a", "f32").load(0, (32, 32), (32, 1), extent, pad=1)
+    product = k.dot(left + 1, k.buffer("b", "f32").load(0, (32, 32), (32, 1)))
+    k.buffer("out", "f32").store(product, 0, (32, 1))
+    random_products.run(k, {"a": a, "b": b, "out": out})
+    padded = np.pad(a, [(0, 32 - rows), (0, 0)], constant_values=1)
+    np.testing.assert_array_equal(out, (padded + 1) @ b)
+
+
+@pytest.mark.parametrize("trips", [0, 1, 3])
+@pytest.mark.parametrize("is_made_again", [False, True])
+def test_a_loop_yields_a_tile_from_outside_only_if_it_runs(trips, is_made_again):
+    k, out = KernelBuilder(random_products.TARGET), np.zeros(64, np.float32)
+    x = k.buffer("x", "f32").load(0, (64,))
+    tripled = x * 3
+    (y,) = k.loop(0, k.size(trips), lambda *_: [x * 3 if is_made_again else tripled], [x + 10])
+    k.buffer("out", "f32").store(y + tripled, 0)
+    values = whole_numbers(64)
+    random_products.run(k, {"x": values, "out": out})
+    np.testing.assert_array_equal(out, (values * 3 if trips else values + 10) + values * 3)

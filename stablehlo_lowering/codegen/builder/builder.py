@@ -170,7 +170,8 @@ class KernelBuilder:
         self.block_count = min(tasks, self.cores)
 
     def finish(self, kind: str) -> KernelSource:
-        body = "\n".join(f"  {line}" for line in products.with_padded_factors(self.writer))
+        lines = products.revised_lines(self.writer) if self.writer.uses_cube else self.writer.lines
+        body = "\n".join(f"  {line}" for line in lines)
         return KernelSource(
             kind,
             tuple(self._parameters),

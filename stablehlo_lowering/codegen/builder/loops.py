@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 
 from stablehlo_lowering.codegen.builder.elements import Element
 from stablehlo_lowering.codegen.builder.tile import Integer, Tile, constant, empty, opaque_one
 from stablehlo_lowering.codegen.builder.writer import Writer
+
+_NAME = re.compile(r"%\w+")
 
 
 def as_index(writer: Writer, value: Integer) -> Tile:
@@ -37,8 +40,10 @@ def loop(
     with writer.block(header(counter.name, start, stop)) as block:
         updated = body(counter, *values) or ()
         if carries:
-            names = [x.like(y).splat(x.shape).name for x, y in zip(carries, updated, strict=True)]
-            writer.statement(f"scf.yield {', '.join(names)} : {types}")
+            yielded = [x.like(y).splat(x.shape) for x, y in zip(carries, updated, strict=True)]
+            if start.known is None or stop.known is None or start.known >= stop.known:
+                yielded = _made_in_the_loop(yielded, block.lines, counter, values)
+            writer.statement(f"scf.yield {', '.join(x.name for x in yielded)} : {types}")
         # The vendor compiler overlaps the cube's trips with the vector cores' two at a time, and
         # for those it halves the stop but not the start.
         if start.known != 0 and any("linalg.matmul" in line for line in block.lines):
@@ -48,14 +53,43 @@ def loop(
     return results
 
 
-def unshared(tiles: Sequence[Tile]) -> list[Tile]:
+def _made_in_the_loop(
+    yielded: Sequence[Tile], lines: Sequence[str], counter: Tile, carries: Sequence[Tile]
+) -> list[Tile]:
+    """Makes each tile depend on the trip.
+
+    If a loop yields a tile from outside it, or one equal to that, newer compilers take the tile for
+    the loop's result even when there are no trips.
+    """
+    varying = {x.name for x in (counter, *carries)}
+    for line in lines:
+        results, _, operation = line.partition(" = ")
+        is_opaque = operation.startswith(("memref.alloc", "scf.for"))  # Later lines fill these.
+        if is_opaque or varying.intersection(_NAME.findall(operation)):
+            varying.update(_NAME.findall(results))
+    return [
+        x.recomputed(_one_of(counter)) if x.shape and x.name not in varying else x for x in yielded
+    ]
+
+
+def _one_of(counter: Tile) -> Tile:
+    """An i32 that is 1, and that seems to the vendor compiler to change with the counter."""
+    return (counter.to("i32") | opaque_one(counter.writer)) & 1
+
+
+def unshared(tiles: Sequence[Tile], counter: Tile | None = None) -> list[Tile]:
     """What a loop may yield, if one of the tiles might equal another, or one that is stored.
 
     The vendor compiler gives a yielded tile the carry's memory, and forgets its other users. So
-    each is multiplied by a 1 of its own, which that compiler can neither fold nor merge.
+    each is multiplied by a 1 of its own, which that compiler can neither fold nor merge. Given the
+    loop's `counter`, the tiles also depend on the trip whatever else is folded, such as `x * 0`.
     """
+
+    def one(x: Tile) -> Tile:
+        return opaque_one(x.writer) if counter is None else _one_of(counter)
+
     return [
-        x * opaque_one(x.writer).minimum(number).to(x.element) if x.shape else x
+        x * one(x).minimum(number).to(x.element) if x.shape else x
         for number, x in enumerate(tiles, 1)
     ]
 

@@ -34,6 +34,10 @@ def _layout(strides: Sequence[Integer], offset: str) -> str:
     return f", strided<[{steps}]{offset}>"
 
 
+def _copying(source: _View, target: _View) -> str:
+    return f"memref.copy {source.name}, {target.name} : {source.type} to {target.type}"
+
+
 @dataclass(frozen=True)
 class Buffer:
     """A flat array in device memory. Offsets and strides count elements.
@@ -66,12 +70,37 @@ class Buffer:
                 # The vendor compiler would pick out every other byte, and lose the padding.
                 strides = (*strides[:-1], opaque_one(self.writer).to("index") * 2)
         extent = extent or shape
-        self._copy(self._window(offset, extent, strides), self._part(tile, shape, (), extent))
+        source, target = self._window(offset, extent, strides), self._part(tile, shape, (), extent)
+        self._copy(source, target)
+        if tuple(extent) != shape:
+            self._spell_for_halving(source, target, offset, shape, strides, extent)
         loaded = self._as_tile(tile, shape)
         if len(shape) == 2 and strides[-1] == 1:
             allocation = Allocation(tile.name, loaded.name, f"{shape[0]}x{shape[1]}x{self.element}")
             loaded.load = MatrixLoad(tuple(extent), pad, allocation)
         return loaded
+
+    def _spell_for_halving(
+        self,
+        source: _View,
+        target: _View,
+        offset: Integer,
+        shape: tuple[int, ...],
+        strides: Sequence[Integer],
+        extent: Sequence[Integer],
+    ) -> None:
+        """Beside products, a load takes its extent from a window of the whole tile's shape.
+
+        Newer compilers halve it between two vector cores, and would overrun any other window.
+        """
+        whole = _View(f"{target.name}_whole", self._window_type(shape, strides))
+        part, rank = _View(f"{target.name}_part", source.type), len(shape)
+        where = f"{[0] * rank} {listed(extent)} {[1] * rank} : {whole.type} to {part.type}"
+        self.writer.cube_spellings[_copying(source, target)] = [
+            f"{whole.name} = {self._casting(self._place(offset), shape, strides)}",
+            f"{part.name} = memref.subview {whole.name}{where}",
+            _copying(part, target),
+        ]
 
     def load_rows(
         self,
@@ -162,18 +191,27 @@ class Buffer:
     ) -> _View:
         if len(strides) != len(extent) or any(s == 0 for s in strides):
             raise ValueError(f"a window needs {len(extent)} strides other than 0")
+        place = self._place(offset)
+        text = self._casting(place, extent, strides)
+        depth = max(x.depth for x in (place, *extent, *strides) if isinstance(x, Tile))
+        return _View(self.writer.share(text, depth), self._window_type(extent, strides))
+
+    def _place(self, offset: Integer) -> Tile:
         place = self._index(offset)
-        if place.known is not None:
-            # The vendor compiler rejects some windows at a literal offset.
-            place = opaque_one(self.writer).to("index") + (int(place.known) - 1)
-        result = shaped("memref", extent, self.element, _layout(strides, ", offset: ?"))
-        text = (
+        if place.known is None:
+            return place
+        # The vendor compiler rejects some windows at a literal offset.
+        return opaque_one(self.writer).to("index") + (int(place.known) - 1)
+
+    def _window_type(self, extent: Sequence[Integer], strides: Sequence[Integer]) -> str:
+        return shaped("memref", extent, self.element, _layout(strides, ", offset: ?"))
+
+    def _casting(self, place: Tile, extent: Sequence[Integer], strides: Sequence[Integer]) -> str:
+        return (
             f"memref.reinterpret_cast {self.name} to offset: [{place.name}],"
             f" sizes: {listed(extent)}, strides: {listed(strides)}"
-            f" : memref<?x{self.element}> to {result}"
+            f" : memref<?x{self.element}> to {self._window_type(extent, strides)}"
         )
-        depth = max(x.depth for x in (place, *extent, *strides) if isinstance(x, Tile))
-        return _View(self.writer.share(text, depth), result)
 
     def _allocate(self, shape: tuple[int, ...]) -> _View:
         if len(shape) > 1 and shape[-1] != aligned(shape[-1], self.element):
@@ -193,9 +231,7 @@ class Buffer:
         return _View(self.writer.define(f"memref.subview {tile.name}{where}"), result)
 
     def _copy(self, source: _View, target: _View) -> None:
-        self.writer.statement(
-            f"memref.copy {source.name}, {target.name} : {source.type} to {target.type}"
-        )
+        self.writer.statement(_copying(source, target))
 
     def _as_tile(self, tile: _View, shape: tuple[int, ...]) -> Tile:
         text = f"bufferization.to_tensor {tile.name} restrict writable : {tile.type}"

@@ -80,29 +80,36 @@ def sum_of_dots(
     return sums if is_entered or at_least_once else [(first < last).select(x, 0) for x in sums]
 
 
-def with_padded_factors(writer: Writer) -> Iterator[str]:
-    """The kernel's lines, with zeros in the factors whose depth is cut.
+def revised_lines(writer: Writer) -> Iterator[str]:
+    """A kernel's lines, with the changes that its products ask of the loads before them."""
+    paddings = _paddings(writer)
+    for line in writer.lines:
+        statement = line.lstrip()
+        revised = writer.cube_spellings.get(statement, [statement])
+        for new in *revised, *paddings.get(statement.split()[0], ()):
+            yield line.removesuffix(statement) + new
+
+
+def _paddings(writer: Writer) -> dict[str, list[str]]:
+    """What must follow each name's definition, so that factors whose depth is cut end in zeros.
 
     Newer compilers sum a tile's whole depth. A mark lets them stop at the extent and skip the fill,
     as older ones do. But they skip it for every product of that load, and stop short only in one.
     """
-    additions: dict[str, list[str]] = {}  # What follows the line that defines each name.
+    paddings = {}
     for loads in writer.unpadded_factors:
         is_marked = len(loads) == 2 and all(writer.factor_uses[x] == 1 for x in loads)
         for memref, tensor, shape in loads:
             element = shape.rpartition("x")[2]
-            additions[memref] = [
+            paddings[memref] = [
                 f"{memref}_zero = arith.constant {'0' if element == 'i8' else '0.0'} : {element}",
                 f"linalg.fill ins({memref}_zero : {element}) outs({memref} : memref<{shape}>)",
             ]
             if is_marked:
-                additions[tensor] = [
+                paddings[tensor] = [
                     f"annotation.mark {tensor} {{dot_pad_only_k}} : tensor<{shape}>"
                 ]
-    for line in writer.lines:
-        yield line
-        indent, name = line[: -len(line.lstrip())], line.split()[0]
-        yield from (indent + addition for addition in additions.get(name, ()))
+    return paddings
 
 
 def _check(left: Tile, right: Tile) -> None:

@@ -409,10 +409,11 @@ class Tile:
         )
         return wide._cast("trunci", target)
 
-    def recomputed(self) -> Tile:
-        """The same values, from vector code that the vendor compiler cannot fold away."""
+    def recomputed(self, one: Tile | None = None) -> Tile:
+        """The same values, times a 1 that the vendor compiler cannot fold away."""
+        one = opaque_one(self.writer) if one is None else one
         wide = self if self.bits >= 32 else self._widened()
-        same = (wide * opaque_one(self.writer).to(wide.element)).to(self.element)
+        same = (wide * one.to(wide.element)).to(self.element)
         same.is_computed = True
         return same
 

@@ -36,6 +36,8 @@ class Writer:
         # The bytes of each tile that the vendor compiler fills once, and keeps throughout.
         self.constant_tiles: dict[tuple[str, tuple[int, ...]], int] = {}
         self.uses_cube = False
+        # Statements that a kernel with products spells otherwise. That is known only at the end.
+        self.cube_spellings: dict[str, list[str]] = {}
         self.factor_uses: Counter[Allocation] = Counter()  # How many products each load enters.
         # For each product that stops short of its tiles' depth, the loads that have no padding.
         self.unpadded_factors: list[list[Allocation]] = []

@@ -125,7 +125,7 @@ class _Writer:
             results = self.run(
                 op.regions[0], [_scalar(counter), *map(_uncarried, tiles, op.results), *captured]
             )
-            return unshared(list(map(self._carried, results)))
+            return unshared(list(map(self._carried, results)), counter)
 
         # A carry that started as a slice would make Huawei's compiler pad whatever was sliced.
         tiles = self._k.loop(start, stop, trip, unshared(list(map(self._carried, carries))), step)
