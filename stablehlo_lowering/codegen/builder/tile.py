@@ -7,6 +7,7 @@ tiles of any shape. Integers are signed, as the vendor compiler gets the unsigne
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Union
 
@@ -30,6 +31,8 @@ from stablehlo_lowering.ir import dtypes
 
 Operand = Union["Tile", int, float]
 Integer = Union["Tile", int]  # A length or a position, known now or only in the kernel.
+
+_FOLDED = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
 
 
 def shaped(kind: str, shape: Sequence[Integer], element: Element, layout: str = "") -> str:
@@ -94,7 +97,10 @@ class MatrixLoad(NamedTuple):
 class Tile:
     """An SSA value. `==` is identity; compare elements with `eq` and `ne`."""
 
-    __slots__ = ("depth", "element", "is_computed", "known", "load", "name", "shape", "writer")
+    __slots__ = (
+        "addends", "depth", "element", "is_computed", "is_splat", "known", "load", "name", "shape",
+        "writer",
+    )  # fmt: skip
     __array_ufunc__ = None  # Makes NumPy scalars defer to the reflected operators.
 
     def __init__(
@@ -114,6 +120,8 @@ class Tile:
         self.known = known  # The value of a literal.
         self.load: MatrixLoad | None = None  # If it is such a load, perhaps transposed.
         self.is_computed = False  # Whether no folding could turn it back into a load.
+        self.is_splat = False
+        self.addends: frozenset[str] = frozenset()  # The scalars in a sum of integer tiles.
 
     def __bool__(self) -> bool:
         raise TypeError("a tile has no truth value while the kernel is being built")
@@ -163,7 +171,9 @@ class Tile:
             raise TypeError(f"cannot combine shapes {self.shape} and {shape}")
         if self.element == "i1" and self.known is None:
             return self.select(constant(self.writer, 1, "f32"), 0).splat(shape).ne(0)
-        return self._into("linalg.fill", shape, f"-> {shaped('tensor', shape, self.element)}")
+        filled = self._into("linalg.fill", shape, f"-> {shaped('tensor', shape, self.element)}")
+        filled.is_splat, filled.addends = True, frozenset([] if self.is_float else [self.name])
+        return filled
 
     def _matched(self, other: Operand) -> tuple[Tile, Tile]:
         other = self.like(other)
@@ -181,13 +191,33 @@ class Tile:
 
     def binary(self, name: str, other: Operand) -> Tile:
         other = self.like(other)
+        if self.known is not None and other.known is not None and self.element in ("i32", "i64"):
+            if name in _FOLDED:  # So that equal numbers have one name.
+                return self.like(_FOLDED[name](self.known, other.known))
         a, b = self._matched(other)
+        if name == "add" and (a.addends or b.addends):
+            return a._add_with_scalars(b)
         for scalar in {"and": (self, other), "or": (self, other), "divide": (self,)}.get(name, ()):
             if a.shape and not scalar.shape:  # The vector unit has no form that takes this scalar.
                 size = math.prod(a.shape) * element_bytes(a.element)
                 self.writer.constant_tiles[scalar.name, a.shape] = size
         text = f"{a._spelling(name)} {a.name}, {b.name} : {a.type}"
         return a._derive(text, a.element, a.shape, b)
+
+    def _add_with_scalars(self, other: Tile) -> Tile:
+        """Newer compilers crash on a sum of integer tiles that holds one scalar twice.
+
+        They do not look into a part of the sum that has a second use, which a mark gives it.
+        """
+        if self.addends & other.addends:
+            if self.is_splat and other.is_splat:
+                return self * 2
+            for part in (x for x in (self, other) if not x.is_splat):
+                self.writer.statement(f"annotation.mark {part.name} {{whole_sum}} : {part.type}")
+        text = f"{self._spelling('add')} {self.name}, {other.name} : {self.type}"
+        total = self._derive(text, self.element, self.shape, other)
+        total.addends = self.addends | other.addends
+        return total
 
     def compare(self, direction: str, other: Operand) -> Tile:
         other = self.like(other)
