@@ -85,14 +85,14 @@ def needs(final_ir: str) -> Needs:
 def _library() -> frozenset[bytes]:
     files = [bishengir.wheel_root() / "lib" / f"meta_op.{part}.bc" for part in _LIBRARY_PARTS]
     try:
-        return frozenset(symbol for file in files for symbol in _defined_symbols(file))
+        return frozenset(symbol for file in files for symbol in defined_symbols(file))
     except OSError as error:
         raise CompilerMissing(
             f"Huawei's device library cannot be read ({error}): {bishengir.REINSTALL}"
         ) from None
 
 
-def _defined_symbols(bitcode: Path) -> Iterator[bytes]:
+def defined_symbols(bitcode: Path) -> Iterator[bytes]:
     """The names that an LLVM bitcode file defines, from its embedded symbol table."""
     with bitcode.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         blobs = {}
