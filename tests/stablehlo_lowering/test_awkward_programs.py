@@ -115,3 +115,16 @@ def test_a_window_of_one_is_a_product(stride, layout):
     function, arguments = jax.value_and_grad(loss, (0, 1)), (normal(2, 6, 6, 6), normal(1, 1, 6, 5))
     assert not steps_of(program_of(function, *arguments), Convolution)
     assert_like_cpu(function, *arguments, tolerance=1e-4)
+
+
+def test_a_lookalike_of_argmax_whose_positions_number_the_rows():
+    def first_largest(a, b):
+        wins = (a[0] > b[0]) | (a[0] != a[0])
+        is_first = wins | ((a[0] == b[0]) & (a[1] < b[1]))
+        return lax.select(wins, a[0], b[0]), lax.select(is_first, a[1], b[1])
+
+    def largest(x):
+        rows = lax.broadcasted_iota(np.int32, x.shape, 0)
+        return lax.reduce((x, rows), (np.float32(-np.inf), np.int32(0)), first_largest, [1])
+
+    assert_like_cpu(largest, np.float32([[1, 2], [-np.inf, -np.inf], [3, 0]]))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from stablehlo_lowering.ir import dtypes, ops
@@ -10,6 +11,7 @@ from stablehlo_lowering.ir.graph import Graph, Value
 from stablehlo_lowering.ir.regions import vectorized
 from stablehlo_lowering.ir.sizes import bucket, ceil_divide
 from stablehlo_lowering.passes.legalize.float64 import float64_operations
+from stablehlo_lowering.passes.legalize.long_products import combine_in_range, is_product
 
 # Longer sequences are cut into pieces: for the cores' sake if they are few, and else for accuracy.
 _MAX_LENGTH_OF_FEW, _MAX_LENGTH = 1024, 16384
@@ -29,8 +31,12 @@ def cumulative(
 
 
 def running_sum(x: Value, axis: int) -> Value:
-    body = ops.scalar_function(lambda a, b: [a + b], [x.dtype] * 2)
-    return cumulative([x], [ops.full((), 0, x.dtype)], axis, body, reverse=False)[0]
+    zero = ops.full((), 0, x.dtype)
+    return cumulative([x], [zero], axis, _applying("add", x.dtype), reverse=False)[0]
+
+
+def _applying(kind: str, dtype: dtypes.DType) -> Graph:
+    return ops.scalar_function(lambda a, b: [ops.apply(kind, a, b)], [dtype] * 2)
 
 
 def _scan_middle(
@@ -38,10 +44,12 @@ def _scan_middle(
 ) -> Sequence[Value]:
     outer, length, inner = xs[0].shape
     kind = ops.reduction_kind(body)
-    if kind and inner == 1 and (length >= _TILE // 4 or (length > _STEPS and outer <= 2 * length)):
+    is_long_row = length >= _TILE // 4 or (length > _STEPS and outer <= 2 * length)
+    if kind and inner == 1 and is_long_row and not is_product(body):
         return [_scan_tiles(ops.reshape(xs[0], (outer, length)), inits[0], kind, body, reverse)]
     if length > (_MAX_LENGTH_OF_FEW if outer * inner < _FEW else _MAX_LENGTH):
-        return _scan_in_pieces(xs, inits, body, reverse)
+        in_pieces = partial(_scan_in_pieces, reverse=reverse)
+        return combine_in_range(in_pieces, xs, inits, body, length)
     if 1 < inner < _MIN_LANES < outer:  # Too few sequences lie side by side to fill the lanes.
         rows = cumulative([ops.transpose(x, (0, 2, 1)) for x in xs], inits, 2, body, reverse)
         return [ops.transpose(x, (0, 2, 1)) for x in rows]
@@ -72,9 +80,8 @@ def _scan_tiles(x: Value, init: Value, kind: str, body: Graph, reverse: bool) ->
     if tiles > 1:  # No tile starts from the last one's total.
         start, step = (length - lanes, -lanes) if reverse else (0, lanes)
         whole = ops.view(x, (rows, tiles - 1, lanes), (0, start), [(0, 1), (1, step), (1, 1)])
-        wide = ops.scalar_function(lambda a, b: [ops.apply(kind, a, b)], [total] * 2)
         sums = ops.reduce(ops.convert(whole, total), kind, [2])
-        (totals,) = cumulative([sums], [totals], 1, wide, reverse=False)
+        (totals,) = cumulative([sums], [totals], 1, _applying(kind, total), reverse=False)
     tasks = rows * tiles
     effort = Effort(
         tasks,
@@ -105,6 +112,10 @@ def _scan_in_pieces(
 ) -> list[Value]:
     """Scans each piece, then the pieces' totals, and brings each piece the total before it."""
     outer, length, inner = xs[0].shape
+    dtype, total = xs[0].dtype, dtypes.total_type(xs[0].dtype)
+    if (kind := ops.reduction_kind(body)) and total != dtype:  # Only the results are rounded.
+        wide = [ops.convert(xs[0], total)], [ops.convert(inits[0], total)], _applying(kind, total)
+        return [ops.convert(_scan_in_pieces(*wide, reverse)[0], dtype)]
     root = math.isqrt(length)
     # A length that divides the sequence spares a padded copy of it.
     piece = next((n for n in range(root, 4 * root) if length % n == 0), root)

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.graph import Graph, Op, Value
 from stablehlo_lowering.ir.regions import scalar_region
+from stablehlo_lowering.passes.legalize.long_products import combine_in_range, reduce_in_range
 from stablehlo_lowering.passes.legalize.rules import rule
+from stablehlo_lowering.passes.legalize.spelling import spelled
 
 _RUNS = 512
 
@@ -24,8 +26,8 @@ def _reduce(op: Op) -> Sequence[Value]:
     if xs[0].size == 0:
         return [ops.full(shape, init, init.dtype) for init in inits]
     if (kind := ops.reduction_kind(body)) is not None:
-        return [_from(inits[0], kind, ops.reduce(xs[0], kind, axes))]
-    if (kind := _extreme_with_position(body)) and _starts_from_nothing(xs, inits, kind):
+        return [_from(inits[0], kind, reduce_in_range(xs[0], kind, axes))]
+    if (kind := _extreme_with_position(body)) and _starts_from_nothing(xs, inits, kind, axes):
         return _find_extreme(xs[0], xs[1], kind, axes)
     return _fold(xs, inits, axes, scalar_region(op))
 
@@ -45,8 +47,11 @@ def _fold(
         x = ops.pad(x, init, [0] * x.rank, [*[0] * len(kept), -length % _RUNS])
         return ops.reshape(x, [*shape, _RUNS, x.shape[-1] // _RUNS])
 
-    runs = [in_runs(x, init) for x, init in zip(xs, inits, strict=True)]
-    return ops.fold(ops.fold(runs, inits, [len(kept) + 1], body), inits, [len(kept)], body)
+    def twice(xs: Sequence[Value], inits: Sequence[Value], body: Graph) -> Sequence[Value]:
+        runs = [in_runs(x, init) for x, init in zip(xs, inits, strict=True)]
+        return ops.fold(ops.fold(runs, inits, [len(kept) + 1], body), inits, [len(kept)], body)
+
+    return combine_in_range(twice, xs, inits, body, length)
 
 
 def _from(init: Value, kind: str, total: Value) -> Value:
@@ -56,18 +61,11 @@ def _from(init: Value, kind: str, total: Value) -> Value:
     return ops.apply(kind, total, init)
 
 
-def _spelled(value: Value, body: Graph) -> str:
-    if value.op is None:
-        return "aibj"[body.parameters.index(value)]
-    operands = " ".join(_spelled(x, body) for x in value.op.operands)
-    return f"{value.op.attrs.get('direction', value.op.name)}({operands})"
-
-
 def _extreme_with_position(body: Graph) -> str | None:
     """Recognises JAX's argmax and argmin: the first of the extreme values wins, and so does NaN."""
     if len(body.results) != 2 or len(body.ops) > 9:
         return None
-    found = [_spelled(x, body) for x in body.results]
+    found = spelled(body)
     for kind, direction in ("maximum", "GT"), ("minimum", "LT"):
         wins = f"or({direction}(a b) NE(a a))"
         if found == [f"select({wins} a b)", f"select(or({wins} and(EQ(a b) LT(i j))) i j)"]:
@@ -75,9 +73,16 @@ def _extreme_with_position(body: Graph) -> str | None:
     return None
 
 
-def _starts_from_nothing(xs: Sequence[Value], inits: Sequence[Value], kind: str) -> bool:
+def _starts_from_nothing(
+    xs: Sequence[Value], inits: Sequence[Value], kind: str, axes: Sequence[int]
+) -> bool:
     """Whether the positions count from 0, and the initial pair therefore never matters."""
     positions = xs[1]
+    while op := positions.made_by("convert"):
+        positions = op.operands[0]
+    steps = view["steps"] if (view := positions.made_by("view")) else ()
+    if any(step and axis not in axes for axis, step in enumerate(steps)):
+        return False
     while (op := positions.made_by("view", "convert")) and not any(op.attrs.get("starts", ())):
         positions = op.operands[0]
     value, position = map(ops.splat_value, inits)

@@ -15,6 +15,7 @@ from stablehlo_lowering.ir.sizes import ceil_divide, round_up
 from stablehlo_lowering.ir.target import Target
 from stablehlo_lowering.passes.legalize import rough_cycles as rough
 from stablehlo_lowering.passes.legalize.float64 import float64_operations
+from stablehlo_lowering.passes.legalize.long_products import is_product
 
 _CHUNK = 2048  # Slots that a kernel searches at once.
 _MAX_SLAB_ROW, _MAX_STREAMED_ROW = 8192, 1024  # Bytes.
@@ -58,7 +59,8 @@ def _plans(rows: Rows, body: Graph, target: Target) -> Iterator[Plan]:
     if row_bytes > _MAX_SLAB_ROW:
         return
     is_crowded = rows.updates >= _MIN_COLLISIONS * rows.group_size
-    may_reorder = kind is not None and is_crowded and rows.width == rows.pitch
+    # A share of a product may overflow where the whole, in order, does not.
+    may_reorder = kind and not is_product(body) and is_crowded and rows.width == rows.pitch
     if kind and may_reorder and rows.pitch == 1:
         cycles = share * rows.group_size * rough.MASKED_REDUCTION
         yield Plan(cycles, rows, partial(_by_reduction, kind))
@@ -147,8 +149,18 @@ def _by_reduction(
     slots = ops.broadcast(slots - ops.iota(slots.shape, 0, slots.dtype) * shape[1], shape, (0, 2))
     values = ops.broadcast(ops.reshape(updates[0], (groups, count)), shape, (0, 2))
     is_meant = slots.eq(ops.iota(shape, 1, slots.dtype))
-    total = ops.reduce(ops.select(is_meant, values, dtypes.identity(kind, target.dtype)), kind, [2])
-    return [ops.apply(kind, target, ops.reshape(total, target.shape))]
+    meant = ops.select(is_meant, values, dtypes.identity(kind, target.dtype))
+    total = ops.reduce(ops.convert(meant, dtypes.total_type(target.dtype)), kind, [2])
+    return [_with_total(target, kind, ops.reshape(total, target.shape))]
+
+
+def _with_total(target: Value, kind: str, total: Value) -> Value:
+    """Rounds once. A target of -0 that nothing is added to stays as it is."""
+    old = ops.convert(target, total.dtype)
+    new = ops.apply(kind, old, total)
+    if kind == "add" and dtypes.is_float(total.dtype) and ops.splat_value(target) is None:
+        new = ops.select(total.eq(0), old, new)
+    return ops.convert(new, target.dtype)
 
 
 def _by_slabs(
@@ -177,8 +189,7 @@ def _by_slabs(
         supply="uniform" if uniform else "chunks" if is_streamed else "rows",
     )
     if kind and copies > 1:
-        result = ops.apply(kind, ops.convert(first, total), ops.reduce(results[0], kind, [0]))
-        return [ops.convert(result, first.dtype)]
+        return [_with_total(first, kind, ops.reduce(results[0], kind, [0]))]
     return results
 
 

@@ -14,6 +14,7 @@ from stablehlo_lowering.ir.graph import Graph, Op, Value, constant, full
 from stablehlo_lowering.ir.regions import plain_comparison, scalar_region, vectorized
 from stablehlo_lowering.ir.sizes import ceil_divide
 from stablehlo_lowering.passes.legalize.cumulative import cumulative
+from stablehlo_lowering.passes.legalize.long_products import reduce_in_range
 from stablehlo_lowering.passes.legalize.rules import rule
 
 _MAX_UNROLLED = 16  # Taps. Up to here a window is one elementwise expression, which fuses.
@@ -108,11 +109,14 @@ def _pool(x: Value, kind: str, axes: Sequence[_Axis]) -> Value:
             lambda a, b, _: [ops.apply(kind, a, b)], [identity], windows, np.zeros(taps)
         )[0]
     overlapping = [axis for axis, a in enumerate(axes) if a.stride < a.taps < x.shape[axis]]
-    if len(overlapping) > 1:  # Axis by axis, the work is the sum of the taps and not their product.
+    if len(overlapping) > 1 and kind != "multiply":
+        # Axis by axis, the work is the sum of the taps and not their product.
         split = overlapping[0]
-        x = _pool(x, kind, [a if axis == split else _Axis() for axis, a in enumerate(axes)])
-        return _pool(x, kind, [_Axis() if axis == split else a for axis, a in enumerate(axes)])
-    return ops.reduce(_windows(x, identity, axes), kind, range(x.rank, 2 * x.rank))
+        wide = ops.convert(x, dtypes.total_type(x.dtype)) if kind == "add" else x
+        part = _pool(wide, kind, [a if axis == split else _Axis() for axis, a in enumerate(axes)])
+        total = _pool(part, kind, [_Axis() if axis == split else a for axis, a in enumerate(axes)])
+        return ops.convert(total, x.dtype)
+    return reduce_in_range(_windows(x, identity, axes), kind, range(x.rank, 2 * x.rank))
 
 
 @rule("stablehlo.select_and_scatter")
