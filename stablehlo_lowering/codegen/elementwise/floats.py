@@ -38,6 +38,11 @@ def flip_sign(x: Tile, bits: Tile) -> Tile:
     return (x.bitcast("i32") + (bits & SIGN_BIT)).bitcast("f32")
 
 
+def negate(x: Tile) -> Tile:
+    """Unlike a product with -1, this changes the sign of NaN too, which a total order sees."""
+    return (x.bitcast("i32") + SIGN_BIT).bitcast("f32")
+
+
 def with_sign_of(magnitude: Tile, x: Tile) -> Tile:
     return flip_sign(magnitude, x.bitcast("i32"))
 
@@ -74,25 +79,6 @@ def shift_to_nearest(x: Tile, count: Operand) -> Tile:
 def leading_half(x: Tile) -> Tile:
     """The first 12 significant bits. The product of two such numbers is exact."""
     return (x.bitcast("i32") & -1 << 12).bitcast("f32")
-
-
-def _two_sum(a: Tile, b: Tile) -> tuple[Tile, Tile]:
-    """The rounded sum and its error."""
-    total = a + b
-    seen = total - a
-    return total, (a - (total - seen)) + (b - seen)
-
-
-def fma(a: Tile, b: Tile, c: Tile) -> Tile:
-    """Rounds once, by Boldo and Melquiond's way, unless the product overflows or underflows."""
-    product, a_high, b_high = a * b, leading_half(a), leading_half(b)
-    a_low, b_low = a - a_high, b - b_high
-    product_error = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
-    total, sum_error = _two_sum(product, c)
-    error, lost = _two_sum(sum_error, product_error)
-    bits = error.bitcast("i32")
-    to_odd = ((bits + ((bits ^ lost.bitcast("i32")) >> 31)) | 1).bitcast("f32")
-    return (abs(error) > 0).select(total + lost.eq(0).select(error, to_odd), total)
 
 
 def power_of_two(exponent: Tile) -> Tile:

@@ -16,6 +16,7 @@ from stablehlo_lowering.codegen.elementwise import (
     division,
     exponentials,
     floats,
+    fused_multiply_add,
     integers,
     ordering,
     trigonometry,
@@ -121,6 +122,10 @@ def _divide(x: Lanes, y: Lanes) -> Tile:
     return x.tile * (1 / known) if has_exact_inverse else x.tile / y.tile
 
 
+def _fma(*xs: Lanes) -> Tile:
+    return fused_multiply_add.fma(*(exact(x).tile for x in xs), to_odd=xs[0].dtype.itemsize < 4)
+
+
 def _tanh(x: Lanes) -> Tile:
     function = exponentials.narrow_tanh if x.dtype.itemsize < 4 else exponentials.tanh
     return Tile.on_vector_unit(function, x.tile)
@@ -151,7 +156,7 @@ _NATIVE: Mapping[str, Forms] = {
     "add": _arithmetic(operator.add, operator.or_),
     "subtract": _arithmetic(operator.sub),
     "multiply": _arithmetic(operator.mul, operator.and_),
-    "fma": Forms(3, floating=_of_lanes(lambda *xs: floats.fma(*(exact(x).tile for x in xs)))),
+    "fma": Forms(3, floating=_of_lanes(_fma)),
     "divide": Forms(2, integer=_of_lanes(division.quotient), floating=_of_lanes(_divide)),
     "remainder": Forms(
         2,
@@ -163,7 +168,7 @@ _NATIVE: Mapping[str, Forms] = {
         integer=_of_lanes(integers.power),
         floating=_of_lanes(lambda x, y: exponentials.power(x, exact(y))),
     ),
-    "negate": Forms(1, integer=_loose(operator.neg), floating=_closed(operator.neg)),
+    "negate": Forms(1, integer=_loose(operator.neg), floating=_closed(floats.negate)),
     "abs": Forms(1, integer=_of_lanes(_integer_abs), floating=_closed(abs)),
     "sign": Forms(1, integer=_of_lanes(_integer_sign), floating=_strict(floats.sign)),
     # Order.
