@@ -9,6 +9,7 @@ from stablehlo_lowering.ir.graph import Graph, Op, Rules, Value
 from stablehlo_lowering.ir.target import Target
 from stablehlo_lowering.passes.legalize import complex_arrays, composites
 from stablehlo_lowering.passes.legalize.rules import CUSTOM_CALLS, FOR_TARGET, LEGALIZE
+from stablehlo_lowering.passes.legalize.signed_zeros import order_zeros
 
 for _module in pkgutil.iter_modules(__path__, f"{__name__}."):
     importlib.import_module(_module.name)
@@ -19,7 +20,8 @@ def has_rule(name: str) -> bool:
 
 
 def legalize(graph: Graph, target: Target) -> Graph:
-    graph = complex_arrays.rewrite_program(graph, Rules({"*": partial(_legalize_op, target)}))
+    rules = Rules({"*": partial(_legalize_op, target)})
+    graph = complex_arrays.rewrite_program(order_zeros(graph), rules)
     _refuse_leftovers(graph)
     return graph
 
