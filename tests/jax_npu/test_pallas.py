@@ -253,6 +253,49 @@ def test_a_slice_outside_its_block_is_moved_back_in():
     check(kernel, like(10), normal(10), np.int32([1000, 2**30]))
 
 
+@pytest.mark.parametrize("starts", [(-3, -7), (-1, -10), (-100, 8), (9, -4)])
+def test_a_negative_start_counts_from_the_end(starts):
+    def kernel(x, starts, out):
+        out[...] = jnp.zeros_like(out)
+        out[0, pl.ds(starts[0], 3)] = x[pl.ds(starts[1], 3)]
+        out[1, :3] = x[pl.ds(starts[0] % 3 - 8, 3, 2)]
+
+    def nested(x, starts, out):
+        out[...] = x.at[pl.ds(starts[0], 6)][pl.ds(starts[1], 2)]
+
+    x, starts = normal(10), np.int32(starts)
+    check(kernel, like(2, 10), x, starts)
+    # One slice at a time, since XLA:CPU would merge the two and lose the first one's clamping.
+    expected = lax.dynamic_slice(lax.dynamic_slice(x, starts[:1], [6]), starts[1:], [2])
+    (result,) = run_on("npu", pl.pallas_call(nested, like(2)), x, starts)
+    np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize("block", [4, 5, None, pl.Element(5), pl.Element(4, (1, 1))])
+def test_a_negative_block_index_counts_from_the_end(block):
+    def pick(x, out):
+        out[...] = x[...].reshape(-1, 8)[0]
+
+    def fill(_, out):
+        out[...] = jnp.full(out.shape, pl.program_id(0) + 100.0)
+
+    spec = pl.BlockSpec((block, 8), lambda i: (4 * i - 9, 0))
+    check(pick, like(3, 8), normal(12, 8), grid=(3,), in_specs=[spec], out_specs=rows(None, 8))
+    if not any(getattr(block, "padding", ())):
+        options = {"grid": (3,), "out_specs": spec, "input_output_aliases": {0: 0}}
+        check(fill, like(12, 8), normal(12, 8), **options)
+
+
+@pytest.mark.parametrize("limit", [-(2**31), 5, 2**31 - 1])
+def test_a_mask_may_have_any_limit(limit):
+    def kernel(x, limit, out):
+        out[...] = pltpu.load(x, mask=jnp.arange(16) - 2 <= limit[0])
+
+    x = normal(16)
+    (result,) = run_on("npu", pl.pallas_call(kernel, x), x, np.int32([limit]))
+    np.testing.assert_array_equal(result, np.where(np.arange(16) - 2 <= limit, x, 0))
+
+
 # Values.
 
 VALUES = {
@@ -279,6 +322,19 @@ def test_values_move_on_chip(name):
 
     x = normal(6, 10)
     check(kernel, jax.eval_shape(VALUES[name], x), x)
+
+
+@pytest.mark.parametrize("length", [10, 300])
+def test_products_stay_in_range(length):
+    def kernel(x, running, total):
+        running[...], total[...] = jnp.cumprod(x[...], 1), x[...].prod(1)
+
+    x = np.full((4, length), 1e30, np.float32)
+    x[0, 0], x[1, 0::4], x[1, 3::4], x[2] = 0, 1e-30, 1e-30, 1 + normal(length) / 9
+    running, total = run_on("npu", pl.pallas_call(kernel, (x, x[:, 0])), x)
+    with np.errstate(over="ignore"):
+        np.testing.assert_allclose(running, np.cumprod(x, 1), 2e-5)
+        np.testing.assert_allclose(total, np.cumprod(x, 1)[:, -1], 2e-5)
 
 
 def test_a_row_is_repeated_over_a_slice_of_four_axes():

@@ -17,7 +17,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from jax_npu._jax_internals.custom_calls import VERSION
-from jax_npu._jax_internals.pallas.refs import Ref, refusal
+from jax_npu._jax_internals.pallas.refs import Ref, placed, refusal
 from jax_npu._jax_internals.pallas.step import Step
 from jax_npu._jax_internals.patching import PLATFORM
 
@@ -132,7 +132,7 @@ class _Layout:
                 return ref
             position = step.run(block.index_map_jaxpr, *indices, *refs[mapping.slice_index_ops])
             dimensions = block.block_shape
-            corner = tuple(map(_start, dimensions, position))
+            corner = tuple(map(_start, dimensions, position, ref.block))
             squeezed = [a for a, x in enumerate(dimensions) if isinstance(x, pallas.Squeezed)]
             return Ref(ref.array, ref.dtype, self.blocks[ref.array], corner, tuple(squeezed))
 
@@ -147,7 +147,10 @@ def _length(dimension: Any) -> int:
     raise refusal(f"a block dimension of type {type(dimension).__name__}")
 
 
-def _start(dimension: Any, index: Any) -> Any:
-    if isinstance(dimension, pallas.Element):
-        return index - dimension.padding[0]
-    return index * _length(dimension)
+def _start(dimension: Any, index: Any, length: int) -> Any:
+    """As under `interpret=True`, which slices the array after padding it to whole blocks."""
+    block, is_element = _length(dimension), isinstance(dimension, pallas.Element)
+    low, high = dimension.padding if is_element else (0, 0)
+    padded = low + length + high
+    padded = min(padded + -padded % max(block, 1), np.iinfo(np.int32).max)
+    return placed(index if is_element else index * block, block, padded) - low

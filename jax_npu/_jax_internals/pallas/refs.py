@@ -75,6 +75,17 @@ def _int32(x: Any) -> Array:
     return lax.convert_element_type(x, np.int32)
 
 
+def placed(start: Any, span: int, length: int) -> Array:
+    """Where `lax.dynamic_slice` puts a window: counted from the end if negative, and inside."""
+    if isinstance(start, int) and 0 <= start <= length - span:
+        return _int32(start)
+    return lax.clamp(np.int32(0), _wrapped(_int32(start), length), np.int32(max(length - span, 0)))
+
+
+def _wrapped(index: Array, length: int) -> Array:
+    return lax.select(index < 0, index + length, index)
+
+
 def _is_trivial(transform: Any) -> bool:
     return isinstance(transform, indexing.NDIndexer) and all(
         isinstance(x, indexing.Slice)
@@ -119,12 +130,14 @@ def _before_indexing(
 
     def position(index: Any, length: int) -> Array:
         if isinstance(index, indexing.Slice):
-            return _int32(index.start) + next(sliced) * index.stride
+            span = (index.size - 1) * index.stride + 1
+            start = placed(index.start, span, length) if wraps else _int32(index.start)
+            return start + next(sliced) * index.stride
         index = _int32(index)
-        if wraps:
-            index = lax.select(index < 0, index + length, index)
         if not index.shape:
-            return index
+            return placed(index, 1, length) if wraps else index
+        if wraps:
+            index = _wrapped(index, length)
         if is_last:  # The positions are still plain counts, so nothing need be looked up.
             return lax.broadcast_in_dim(index, positions[0].shape, axes)
         index = jnp.broadcast_to(index, indexer.int_indexer_shape)

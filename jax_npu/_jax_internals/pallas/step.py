@@ -20,6 +20,7 @@ from jax_npu._jax_internals.patching import PLATFORM
 Rule = Callable[..., Sequence[Any]]
 _RULES: dict[str, Rule] = {}
 _RUNNING_TOTALS = {"cumsum": lax.add, "cumprod": lax.mul, "cummax": lax.max, "cummin": lax.min}
+_DOUBLINGS_IN_RANGE = 6  # A product of 2**6 fractions from 0.5 to 1 is far from underflowing.
 
 
 @dataclass(frozen=True)
@@ -206,11 +207,25 @@ def _running_total(step: Step, eqn: Any, x: Array) -> list[Any]:
         x = x.astype(np.float32)
     position = lax.broadcasted_iota(np.int32, x.shape, axis)
     direction, before = (-1, length - 1 - position) if eqn.params["reverse"] else (1, position)
-    for reach in (1 << n for n in range((length - 1).bit_length())):
+    reaches = [1 << n for n in range((length - 1).bit_length())]
+
+    def extended(totals: Array, reach: int, combine: Callable[..., Array]) -> Array:
         shifts = [direction * reach * (a == axis) for a in range(x.ndim)]
-        shifted = lax.pad(x, jnp.zeros((), x.dtype), [(n, -n, 0) for n in shifts])
-        x = lax.select(before >= reach, combine(shifted, x), x)
-    return [x.astype(dtype)]
+        shifted = lax.pad(totals, jnp.zeros((), totals.dtype), [(n, -n, 0) for n in shifts])
+        return lax.select(before >= reach, combine(shifted, totals), totals)
+
+    if combine is not lax.mul or not jnp.issubdtype(dtype, jnp.floating):
+        for reach in reaches:
+            x = extended(x, reach, combine)
+        return [x.astype(dtype)]
+    # A part of a product may overflow where no running product does, so exponents are kept apart.
+    x, exponent = jnp.frexp(x)
+    for step_count, reach in enumerate(reaches, 1):
+        x, exponent = extended(x, reach, lax.mul), extended(exponent, reach, lax.add)
+        if step_count % _DOUBLINGS_IN_RANGE == 0:
+            x, gained = jnp.frexp(x)
+            exponent += gained
+    return [jnp.ldexp(x, exponent).astype(dtype)]
 
 
 @_rule("reciprocal")

@@ -59,7 +59,7 @@ def _factor_type(lhs: DType, rhs: DType, result: DType) -> DType | None:
 
 def _on_vector_unit(lhs: Value, rhs: Value, result: DType) -> Value:
     """[B, M, K] times [B, N, K]."""
-    dtype = F32 if dtypes.is_float(result) and result.itemsize < 4 else result
+    dtype = dtypes.F64 if dtypes.F64 in (lhs.dtype, rhs.dtype) else dtypes.total_type(result)
     space = (*lhs.shape[:2], *rhs.shape[1:])
     lhs = ops.broadcast(ops.convert(lhs, dtype), space, (0, 1, 3))
     rhs = ops.broadcast(ops.convert(rhs, dtype), space, (0, 2, 3))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from stablehlo_lowering.ir import dtypes, ops
-from stablehlo_lowering.ir.dtypes import BOOL, F32, I32, I64
+from stablehlo_lowering.ir.dtypes import BOOL, F32, I32, I64, DType
 from stablehlo_lowering.ir.graph import Op, Value, replay
 
 Range = tuple[int, int]  # The least and the greatest value.
@@ -154,10 +154,10 @@ class Linear:
     def scalars(self) -> dict[Value, int]:
         return {x: n for x, n in self.terms.items() if isinstance(x, Value)}
 
-    def start(self) -> Value:
+    def start(self, dtype: DType = I32) -> Value:
         """Emits the value in the first lane."""
-        terms = (ops.convert(x, I32) * n for x, n in self.scalars.items())
-        return sum(terms, ops.full((), self.constant, I32))
+        terms = (ops.convert(x, dtype) * n for x, n in self.scalars.items())
+        return sum(terms, ops.full((), self.constant, dtype))
 
 
 def linear(x: Value) -> Linear | None:

@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from stablehlo_lowering.ir import ops
+from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.dtypes import BOOL, I32, I64
 from stablehlo_lowering.ir.graph import Type, Value, emit, emit_many, replay
 from stablehlo_lowering.passes.legalize.pallas.call import Ref
@@ -49,7 +49,7 @@ class Window:
     def _placed(self, axis: int, corner: Value) -> Value:
         last, block = self._ref.type.shape[axis] - 1, self._ref.block[axis]
         if axis in self._ref.padding:
-            return corner.maximum(-self._ref.padding[axis]).minimum(last)
+            return corner.maximum(-self._ref.padding[axis]).minimum(last + 1)
         return corner.maximum(0).minimum(last // block * block)
 
     def _walk(self, axis: int, position: Value) -> Linear | None:
@@ -140,8 +140,10 @@ class Window:
         ((axis, step),) = room.steps.items()
         if not self._strides[axis]:
             return False
-        self._cut(axis, room.start(), -step)
-        self._conditions.append(room.start() > 0)
+        # A limit may be any int32, so its distance from the start needs more bits.
+        lanes = ops.convert(room.start(I64).maximum(0).minimum(dtypes.highest(I32)), I32)
+        self._cut(axis, lanes, -step)
+        self._conditions.append(lanes > 0)
         return True
 
 
