@@ -75,7 +75,9 @@ def _weight_call(x: Value, integers: Value, *factors: Value) -> Value:
 
     # An int4 array has a byte for each number, so it is a packed one with a spare after each.
     fits = 2 * length % _NIBBLES == 0 and 2 * length <= LONGEST_SIDE
-    if lines.dtype == _INT4 and fits and x.shape[0] <= _FEW_ROWS:
+    # Spare rows meet zeros of `x`. With an offset they could overflow, where no weight does.
+    are_spares_harmless = not is_transposed or len(factors) == 1
+    if lines.dtype == _INT4 and fits and x.shape[0] <= _FEW_ROWS and are_spares_harmless:
         stored = _Stored(*_aligned(lines), (count, 2 * length), is_transposed, True)
         if is_transposed:
             return _call(ops.pad(x, 0, (0, 0), (0, 1), (0, 1)), stored, factors)

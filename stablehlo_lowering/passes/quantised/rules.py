@@ -22,6 +22,7 @@ from stablehlo_lowering.passes.simplify.views import strided_view
 
 _RULES = Rules()
 _MOST_SCALINGS = 3
+_HUGE_SCALE, _HEADROOM = 2.0**100, 2.0**28
 _FEWEST_INTEGER_PRODUCTS = 1 << 14  # Vector code is done with fewer before a library call starts.
 
 
@@ -95,7 +96,7 @@ def _scaled_after(x: Value, scalings_left: int) -> Value | None:
 def _summed_groups(terms: Value) -> Value | None:
     """The sum of the rows of `terms`, if each is a scaled product over one group of the depth."""
     name, operands = last_step(terms)
-    if name != "multiply":
+    if name != "multiply" or terms.dtype != BF16:  # In float32, they may cancel to more digits.
         return None
     for partial, scale in map(unwidened, operands), map(unwidened, operands[::-1]):
         # The batch of products may be reordered on the way, if the groups stay outermost.
@@ -121,11 +122,16 @@ def _over_all_groups(product: Op, scale: Value) -> Value | None:
         weights = read_weights(ops.reshape(matrices, (groups * length, columns)))
         if weights is None or base(ops.broadcast(first, own.shape, (0, 1, 2))) is not base(own):
             continue
-        factor = ops.broadcast(first, matrices.shape, (0, 1, 2))
-        factors = *weights.factors, ops.reshape(factor, weights.integers.shape)
+        if weights.factors or weights.divisors:  # Their product with the scale could underflow.
+            continue
+        # A weight times a huge scale could overflow, so a part of that waits for the result.
+        is_huge = ops.reduce(ops.apply("abs", first), "maximum", [0]) > _HUGE_SCALE
+        later = ops.select(is_huge, ops.full(is_huge.shape, _HEADROOM, first.dtype), 1)
+        now = first / ops.broadcast(later, first.shape, (1, 2))
+        factor = ops.reshape(ops.broadcast(now, matrices.shape, (0, 1, 2)), weights.integers.shape)
         rows = ops.reshape(ops.transpose(rows, (1, 0, 2)), (rows.shape[1], groups * length))
-        if result := library.weight_product(rows, replace(weights, factors=factors)):
-            return _swap(result, is_flipped)
+        if result := library.weight_product(rows, replace(weights, factors=(factor,))):
+            return _swap(result * ops.broadcast(later, result.shape, (0, 1)), is_flipped)
     return None
 
 

@@ -150,6 +150,28 @@ def test_lookalikes_are_still_right(function):
     )
 
 
+def test_a_huge_scale_after_the_product_does_not_overflow_a_weight():
+    x, w, s = operands(3)
+    x, s = (x * 2.0**-100).astype(BF16), (s * 2.0**124).astype(BF16)
+    check(summed_groups, (x, w, s), exact("groups after", x, w, s), w.nbytes)
+
+
+def test_groups_that_are_scaled_in_float32_may_cancel():
+    x, w = np.ones((3, DEPTH), BF16), np.ones((DEPTH, COLUMNS), np.int8)
+    s = np.float32([1 + 2**-12, -1] * (GROUPS // 2))[:, None].repeat(COLUMNS, 1)
+    (actual,) = run_on("npu", lambda *xs: summed_groups(*xs).astype(BF16), x, w, s)
+    np.testing.assert_array_equal(np.float32(actual), DEPTH / 2 * 2**-12)
+
+
+def test_the_spare_bits_of_int4_weights_never_overflow():
+    def function(x, w, zero_points, s):
+        return x @ ((w.T.astype(x.dtype) - zero_points) * s)
+
+    x, w = np.full((1, 32), 2**-6, np.float16), np.full((32, 32), 7, jnp.int4)
+    (actual,) = run_on("npu", function, x, w, *np.float16([[6] * 32, [2**14] * 32]))
+    np.testing.assert_array_equal(actual, 2**13)
+
+
 def test_a_float32_result_keeps_its_digits():
     x, w, _ = operands(3)
     (actual,) = run_on("npu", lambda x, w: jnp.dot(x, w, preferred_element_type=F32), x, w)
