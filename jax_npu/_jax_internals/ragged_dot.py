@@ -107,7 +107,9 @@ def _ragged_dot(
 def _group_ends(sizes: Array, rows: int) -> Array:
     """Running totals that never fall and never pass `rows`, since a card does not check them."""
     sizes = jnp.clip(sizes, 0, min(rows, jnp.iinfo(sizes.dtype).max)).astype(jnp.int32)
-    return jnp.minimum(lax.cumsum(sizes, sizes.ndim - 1), rows)
+    ends = jnp.minimum(lax.cumsum(sizes, sizes.ndim - 1), rows)
+    may_wrap = sizes.shape[-1] * rows > jnp.iinfo(jnp.int32).max
+    return lax.cummax(ends, ends.ndim - 1) if may_wrap else ends
 
 
 def _multiply_each_group(x: Array, weights: Array, ends: Array) -> Array:

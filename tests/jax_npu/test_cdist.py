@@ -127,3 +127,9 @@ def test_memory_does_not_grow_with_the_columns(platform, mapped):
 def test_bad_arguments_are_named(error, named, shapes, options):
     with pytest.raises(error, match=named):
         cdist(*(np.zeros(shape, np.float32) for shape in shapes), **options)
+
+
+def test_a_subnormal_difference_has_a_whole_slope():
+    x1, x2 = np.float32([[1.5e-38, 0]]), np.float32([[1.4e-38, 0]])
+    slope = run_on("npu", jax.grad(lambda a, b: cdist(a, b, p=1.0).sum()), x1, x2)
+    np.testing.assert_array_equal(slope, [[1, 0]])

@@ -143,3 +143,11 @@ def test_an_exported_program_may_have_any_number_of_rows():
     np.testing.assert_equal(
         run_on("npu", exported.call, *operands), run_on("cpu", lax.ragged_dot, *operands)
     )
+
+
+def test_sizes_whose_sum_wraps_around_still_end_at_the_last_row():
+    from jax_npu._jax_internals.ragged_dot import _group_ends
+
+    sizes = np.full(600, 2**22 - 1, np.int32)
+    (ends,) = run_on("npu", lambda sizes: _group_ends(sizes, 2**22), sizes)
+    np.testing.assert_array_equal(ends, np.minimum(np.cumsum(sizes, dtype=np.int64), 2**22))

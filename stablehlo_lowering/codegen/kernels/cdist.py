@@ -23,7 +23,7 @@ _STEPS = 8  # Positions of the contracted axis in one load.
 
 
 def _sign(x: Tile) -> Tile:
-    return (x * _HUGE).minimum(1).maximum(-1)
+    return (x * _HUGE * _HUGE).minimum(1).maximum(-1)  # A subnormal number needs both factors.
 
 
 def _power(k: KernelBuilder, x: Tile, exponent: float) -> Tile:

@@ -185,7 +185,9 @@ def tanh(z: Planes) -> Planes:
     cosh, sinh = _hyperbolic(one, one, z.re)
     norm = sinh * sinh + cos * cos
     saturated = _with_sign_of(one, z.re), sin * cos * 4 * _exp(size * -2)
-    return _where(size > _TANH_SATURATES, saturated, Planes(sinh * cosh / norm, sin * cos / norm))
+    plain = Planes(sinh * cosh / norm, sin * cos / norm)
+    result = _where((size > _TANH_SATURATES) & sin.eq(sin), saturated, plain)
+    return _where(size.eq(math.inf) & sin.ne(sin), (saturated[0], 0), result)
 
 
 def tangent(z: Planes) -> Planes:

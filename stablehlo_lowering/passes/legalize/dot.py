@@ -65,7 +65,9 @@ def _operand_type(lhs: DType, rhs: DType, result: DType, depth: int) -> DType:
     if fits_int8(lhs) and fits_int8(rhs) and depth < _LONGEST_INT8_SUM:
         return I32
     lhs, rhs = (y if y in (F16, BF16) and holds(y, x) else x for x, y in ((lhs, rhs), (rhs, lhs)))
-    if not all(map(dtypes.is_float, (lhs, rhs))) or F64 in (lhs, rhs, result):
+    if F64 in (lhs, rhs, result):
+        return F64
+    if not all(map(dtypes.is_float, (lhs, rhs))):
         return F32 if result in (F16, BF16) else result
     if lhs == rhs == F16:
         return F16

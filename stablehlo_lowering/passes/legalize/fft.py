@@ -40,6 +40,8 @@ def _fft(op: Op) -> Value:
         z = _along(join(*split(z)), last, sign, op.result.shape[last])
     for axis in others:
         z = _along(z, axis, sign, z.shape[axis])
+    if kind == "IRFFT":
+        z = _with_real_ends(z, lengths[-1])
     if kind == "IRFFT" and is_short:
         return _folded_inverse(z, lengths[-1], 1 / math.prod(lengths))
     if kind == "IRFFT":
@@ -47,6 +49,14 @@ def _fft(op: Op) -> Value:
     if sign == _INVERSE:
         z = join(*(x * (1 / math.prod(lengths)) for x in split(z)))
     return ops.convert(z, op.result.dtype)
+
+
+def _with_real_ends(z: Value, length: int) -> Value:
+    """A frequency that is its own negative has no imaginary part, whatever is given for it."""
+    re, im = split(z)
+    frequency = ops.iota(z.shape, z.rank - 1)
+    is_real = frequency.eq(0) if length % 2 else frequency.eq(0) | frequency.eq(length // 2)
+    return join(re, ops.select(is_real, 0, im))
 
 
 def _folded_forward(x: Value) -> Value:

@@ -6,14 +6,18 @@ says, for each operand, that it is given that way. A third operand is a bias alo
 
 from __future__ import annotations
 
+import ml_dtypes
+
 from stablehlo_lowering.ir import ops
 from stablehlo_lowering.ir.addressing.domain import row_major_strides
 from stablehlo_lowering.ir.addressing.strided import Strided, as_strided, inverse_of, window_of
-from stablehlo_lowering.ir.dtypes import BF16, F16, F32
+from stablehlo_lowering.ir.dtypes import BF16, BOOL, F16, F32
 from stablehlo_lowering.ir.graph import Op, Rules, Type, Value, base, is_used_once, replay
 from stablehlo_lowering.passes.simplify.views import strided_view
 
 RULES = Rules()
+
+_LARGEST_BFLOAT16 = float(ml_dtypes.finfo(BF16).max)
 
 
 def _swap(x: Value) -> Value:
@@ -47,6 +51,12 @@ def _before_widening(x: Value) -> Value | None:
     return op.operands[0] if op is not None and is_widened else None
 
 
+def _rounded_in_range(x: Value) -> Value:
+    """As bfloat16, in which the largest float32 numbers would otherwise become infinite."""
+    inside = x.minimum(_LARGEST_BFLOAT16).maximum(-_LARGEST_BFLOAT16)
+    return ops.convert(ops.select(ops.apply("is_finite", x, dtype=BOOL), inside, x), BF16)
+
+
 @RULES.rule("convert")
 def _narrowed_result(op: Op) -> Value | None:
     """The library rounds a product to its operands' type by itself.
@@ -64,7 +74,7 @@ def _narrowed_result(op: Op) -> Value | None:
     narrow = [y.dtype == dtype for y in operands]
     if not (all(narrow) or (any(narrow) and dtype == BF16 and "may_narrow" in product.attrs)):
         return None
-    operands = [ops.convert(y, dtype) for y in operands]
+    operands = [y if y.dtype == dtype else _rounded_in_range(y) for y in operands]
     (result,) = replay(product, operands, [Type(product.result.shape, dtype)], hf32=False)
     if view is not None and whole is not x:
         (result,) = replay(

@@ -61,3 +61,12 @@ def test_doubles_are_moved(dtype):
     with jax.enable_x64():
         (moved,) = run_on("npu", lambda x: jnp.where(x == x[1, 1], 0, x).T[::-1], x)
         np.testing.assert_array_equal(moved, np.where(x == x[1, 1], 0, x).T[::-1], strict=True)
+
+
+def test_tanh_far_from_the_origin_follows_c():
+    parts = np.meshgrid([50, -50, np.inf, -np.inf], [1, np.inf, np.nan])
+    z = np.stack(parts, -1).astype(np.float32).view(np.complex64)
+    with np.errstate(invalid="ignore"):
+        expected = np.tanh(z)
+    (actual,) = run_on("npu", jnp.tanh, z)
+    np.testing.assert_allclose(actual.view(np.float32), expected.view(np.float32), atol=1e-6)

@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -52,6 +53,19 @@ class DotTest(parameterized.TestCase):
             for precision in ("default", "highest", "high", lax.DotAlgorithmPreset.TF32_TF32_F32)
         ]
         assert max(errors[:3]) < 1e-5 < errors[3] < 1e-1
+
+
+def test_a_narrower_result_does_not_narrow_the_operands():
+    x, y = np.array([[1e300, 1 + 2**-40, -1]]), np.array([[0.0], [1], [1]])
+    with jax.enable_x64(True):
+        (actual,) = run_on("npu", lambda *xs: lax.dot(*xs, preferred_element_type="float32"), x, y)
+    assert actual == 2**-40
+
+
+def test_an_operand_that_is_rounded_to_bfloat16_stays_finite():
+    x = np.array([[0, 2], [0.5, 0]], jnp.bfloat16)
+    w = np.float32([[np.finfo(np.float32).min, np.inf, 1], [1, 1, np.nan]])
+    assert_like_cpu(lambda x, w: (x @ w).astype(x.dtype), x, w, tolerance=2**-7)
 
 
 def test_an_operand_that_runs_along_rows_whichever_way_it_is_read():

@@ -31,6 +31,17 @@ def test_matches_numpy(name, shape, options):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-6 * abs(expected).max())
 
 
+@pytest.mark.parametrize("length", [8, 9, 2062])
+def test_irfft_ignores_the_imaginary_parts_that_a_real_signal_lacks(length):
+    x = np.fft.rfft(np.random.default_rng(0).normal(size=(2, length))).astype(np.complex64)
+    expected = np.fft.irfft(x, length)
+    x.imag[:, 0] = np.nan, 1e30
+    if length % 2 == 0:
+        x.imag[:, -1] = 1e30, np.inf
+    (actual,) = run_on("npu", lambda x: jnp.fft.irfft(x, length), x)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5)
+
+
 def test_work_grows_as_n_log_n():
     def flops(n):
         device = jax.sharding.SingleDeviceSharding(jax.devices("npu")[0])
