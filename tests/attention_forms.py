@@ -125,6 +125,44 @@ def merged_batch(q, k, v, lengths):
     return jax.nn.softmax(scores.reshape(-1, count, count)) @ v
 
 
+def scale_for(width):
+    """A power of two. With any other, XLA:CPU's fused multiply-add turns a huge score into NaN."""
+    return 2.0 ** -(width.bit_length() // 2)
+
+
+def chunked_gradients(q, k, v, cotangent, shown, fill, how):
+    """FlashAttention's backward pass on each half of the keys, given the statistics of them all."""
+    scale, half = scale_for(q.shape[-1]), k.shape[1] // 2
+
+    def product(spelling, a, b):
+        return jnp.einsum(spelling, a.astype(b.dtype), b, preferred_element_type=np.float32)
+
+    def logits(q, k, shown):
+        return jnp.where(shown, product("bqhgd,bkhd->bhgqk", q, k) * scale, fill)
+
+    scores = logits(q, k, shown)
+    peak = scores.max(-1, keepdims=True)
+    total = jnp.exp(scores - peak).sum(-1, keepdims=True)
+    out = product("bhgqk,bkhd->bqhgd", jnp.exp(scores - peak) / total, v).astype(v.dtype)
+    saved = lax.optimization_barrier((q, peak, total * (3 if "made-up" in how else 1), out))
+
+    def gradients(keys):
+        q, peak, total, out = saved
+        weights = jnp.exp(logits(q, k[:, keys], shown[..., keys]) - peak) / total
+        slopes = product("bqhgd,bkhd->bhgqk", cotangent, v[:, keys])
+        drift = (cotangent.astype(np.float32) * out).sum(-1).transpose(0, 2, 3, 1)[..., None]
+        drift = drift if how == "chunks" else (weights * slopes).sum(-1, keepdims=True)
+        shifts = jnp.where(shown[..., keys], weights * (slopes - drift), 0) * scale
+        return [
+            product("bhgqk,bkhd->bqhgd", shifts, k[:, keys]).astype(q.dtype),
+            product("bhgqk,bqhgd->bkhd", shifts, q).astype(q.dtype),
+            product("bhgqk,bqhgd->bkhd", weights, cotangent).astype(q.dtype),
+        ]
+
+    dq, dk, dv = zip(gradients(slice(half)), gradients(slice(half, None)), strict=True)
+    return out, (dq[0] + dq[1], jnp.concatenate(dk, 1), jnp.concatenate(dv, 1))
+
+
 FUSED = {
     "grouped_causal": grouped_causal,
     "key_lengths": lambda q, k, v, n: attend(q, k, v, key_value_seq_lengths=n),
@@ -134,9 +172,6 @@ FUSED = {
     "window": lambda q, k, v, _: attend(q, k, v, local_window_size=(20, 3)),
     "fewer_queries_window": lambda q, k, v, _: attend(q[:, :40], k, v, local_window_size=5),
     "mask": lambda q, k, v, _: attend(q, k, v, mask=bias_like(q) > 0.5),
-    "bias": lambda q, k, v, _: attend(q, k, v, bias_like(q), scale=0.1),
-    "traced_scale": lambda q, k, v, _: attend(q, k, v, scale=0.2 + v.mean()),
-    "log_sum": with_log_sum,
     "vmap": lambda q, k, v, _: jax.vmap(attend)(q, k, v),
     "vmap_of_queries": lambda q, k, v, _: jax.vmap(attend, (0, None, None))(q, k[0], v[0]),
     "scan": scanned(grouped_causal),
@@ -146,7 +181,6 @@ FUSED = {
     "scan_flax_padded": scanned(flax_padded),
     "flax": lambda q, k, v, _: nn.dot_product_attention(q, k, v),
     "flax_padded": flax_padded,
-    "transformers": like_transformers,
     "keras": like_keras,
     "equinox": like_equinox,
     "gemma": like_gemma,
@@ -163,6 +197,10 @@ FUSED = {
 
 # With a part of the reason that the user is given.
 GENERATED = {
+    "float32_bias": (lambda q, k, v, _: attend(q, k, v, bias_like(q), scale=0.1), "16-bit"),
+    "traced_scale": (lambda q, k, v, _: attend(q, k, v, scale=0.2 + v.mean()), "multiply"),
+    "log_sum": (with_log_sum, "maximum"),
+    "transformers": (like_transformers, "adds its mask"),
     "soft_cap": (by_hand(lambda s, n: causal(5 * jnp.tanh(s / 5), n)), "tanh"),
     "bias_and_mask": (
         lambda q, k, v, n: attend(q, k, v, bias_like(q), key_value_seq_lengths=n),

@@ -1,125 +1,338 @@
-"""Random forms of attention and their gradients in our own kernels, against XLA:CPU.
+"""Random attention programs on awkward inputs and random shardings, against one XLA:CPU device.
 
-python -m tests.random_attention 200
+python -m tests.random_attention 500
 """
 
 import argparse
+import collections
+import contextlib
+import dataclasses
 import importlib
 import sys
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from tests.attention_forms import custom_jvp_softmax, plain_softmax
+from stablehlo_lowering.passes import attention
+from tests.attention_forms import chunked_gradients, custom_jvp_softmax, plain_softmax, scale_for
 from tests.cpu_oracle import run_on
 
 # Each takes the scores, the places of the queries and of the keys, and a number for each sequence.
 ARITHMETIC = {
     "cap": lambda s, q, k, n: 5 * jnp.tanh(s / 5),
+    "huge cap": lambda s, q, k, n: 3e4 * jnp.tanh(s / 3e4),
     "squash": lambda s, q, k, n: s / jnp.sqrt(1 + s * s) + jax.nn.sigmoid(s),
     "slopes": lambda s, q, k, n: s - (abs(q - k) * (n + 1) / 2048).astype(s.dtype),
     "table": lambda s, q, k, n: s + jnp.cos(q * 0.1 + k * k * 0.01).astype(s.dtype),
     "by key": lambda s, q, k, n: s * (1 + k % 3).astype(s.dtype) / 2,
     "by query": lambda s, q, k, n: s / (1 + q % 3).astype(s.dtype),
-    "soft plus": lambda s, q, k, n: jnp.log1p(jnp.exp(s)) * -1.5,
+    "negated": lambda s, q, k, n: s * -0.5,
 }
 MASKS = {
     "causal": lambda q, k, n: k <= q,
+    "strictly causal": lambda q, k, n: k < q,
     "window": lambda q, k, n: abs(q - k) < 70,
     "offset": lambda q, k, n: k <= q + n - 20,
     "padding": lambda q, k, n: k < n,
     "left padding": lambda q, k, n: k >= n // 2,
+    "padded queries": lambda q, k, n: q < n,
     "both padded": lambda q, k, n: (k < n + 40) & (q < n + 40),
     "segments": lambda q, k, n: q // (n + 30) == k // (n + 30),
     "prefix": lambda q, k, n: (k <= q) | (k < n),
     "dilated": lambda q, k, n: (q + k) % 3 == 0,
 }
+FILLS = ["lowest", "lowest", -np.inf, -np.inf, -1e9, -1e30]
+
+
+def normalised(exponentials):
+    return exponentials / exponentials.sum(-1, keepdims=True)
+
+
+def shifted(s):
+    return jnp.exp(s - lax.stop_gradient(s.max(-1, keepdims=True)))
+
+
+# Each takes the logits and the mask. The vendor's operator can give only the first six.
 SOFTMAXES = {
-    "jax": jax.nn.softmax,
-    "custom jvp": custom_jvp_softmax,
-    "plain": plain_softmax,
-    "log": lambda s: jnp.exp(jax.nn.log_softmax(s)),
-    "plus one": lambda s: (
-        (e := jnp.exp(s - (m := s.max(-1, keepdims=True).clip(0))))
-        / (e.sum(-1, keepdims=True) + jnp.exp(-m))
-    ),
+    "jax": lambda s, shown: jax.nn.softmax(s),
+    "custom jvp": lambda s, shown: custom_jvp_softmax(s),
+    "plain": lambda s, shown: plain_softmax(s),
+    "where": lambda s, shown: jax.nn.softmax(s, where=shown),
+    "selected after": lambda s, shown: jnp.where(shown, jax.nn.softmax(s), 0),
+    "multiplied after": lambda s, shown: jax.nn.softmax(s) * shown,
+    "multiplied between": lambda s, shown: normalised(shifted(s) * shown),
+    "selected between": lambda s, shown: normalised(jnp.where(shown, shifted(s), 0)),
+    "log": lambda s, shown: jnp.exp(jax.nn.log_softmax(s)),
+    "no maximum": lambda s, shown: normalised(jnp.exp(s.astype(np.float32) + 9)),
+    "fixed shift": lambda s, shown: normalised(jnp.exp(s.astype(np.float32) - 25)),
+    "epsilon": lambda s, shown: (e := shifted(s)) / (e.sum(-1, keepdims=True) + 0.5),
 }
-LENGTHS = [136, 160, 197, 256, 300, 530]
+# The axes of queries, and of keys and values, that are sharded.
+SHARDINGS = {
+    "batch": ("b", "b"),
+    "heads": ("h", "h"),
+    "groups": ("g", ""),
+    "queries": ("q", ""),
+    "keys": ("", "k"),
+    "lengths": ("q", "k"),
+    "width": ("d", "d"),
+}
+QUERY_AXES, KEY_AXES = "bqhgd", "bkhd"
+BATCH, HEADS = 2, 2
 
 
-def check(seed):
-    random = np.random.default_rng(seed)
+@dataclasses.dataclass
+class Program:
+    mode: str
+    dtype: type
+    logit_type: type
+    queries: int
+    keys: int
+    groups: int
+    width: int
+    value_width: int
+    cache_axes: str
+    arithmetic: list[str]
+    masks: list[str]
+    fill: float
+    masking: str
+    softmax: str
+    dropout: str | None
+    sharding: str | None
+    lengths: list[int]
+    spoilt: str | None  # Which of the inputs has an awkward number,
+    awkward: float  # that number,
+    place: int  # and its position along the length.
 
+    def places(self, n):
+        q, k = jnp.arange(self.queries)[:, None], jnp.arange(self.keys)
+        offset = self.keys - self.queries if self.mode == "decode" else 0
+        return q + offset, k, n[:, None, None, None, None]
+
+    def shown(self, n):
+        shown = jnp.ones((1, 1, 1, 1, self.keys), bool)
+        for name in self.masks:
+            shown &= MASKS[name](*self.places(n))
+        return shown
+
+    def logits(self, q, k, n):
+        dtype = jnp.promote_types(self.logit_type, q)
+        s = jnp.einsum(f"bqhgd,{self.cache_axes}->bhgqk", q, k, preferred_element_type=dtype)
+        s *= scale_for(self.width)
+        for name in self.arithmetic:
+            s = ARITHMETIC[name](s, *self.places(n))
+        fill = jnp.asarray(self.fill, dtype)
+        if self.masking == "select each":
+            for name in self.masks:
+                s = jnp.where(MASKS[name](*self.places(n)), s, fill)
+            return s
+        if self.masking == "select":
+            return jnp.where(self.shown(n), s, fill)
+        if self.masking == "add":
+            return s + jnp.where(self.shown(n), 0, fill)
+        bias = jnp.where(self.shown(n), 0, fill).astype(q.dtype)
+        return s + lax.optimization_barrier(lax.stop_gradient(bias) * (1 + 0 * n[0]))
+
+    def attend(self, q, k, v, n):
+        weights = SOFTMAXES[self.softmax](self.logits(q, k, n), self.shown(n)).astype(v.dtype)
+        kept = jax.random.bernoulli(jax.random.key(0), 0.8, (self.queries, self.keys))
+        if self.dropout == "multiply":
+            weights *= (kept / 0.8).astype(v.dtype)
+        elif self.dropout == "select":
+            weights = jnp.where(kept, weights / 0.8, 0)
+        return jnp.einsum(f"bhgqk,{self.cache_axes}->bqhgd", weights, v)
+
+    def run(self, q, k, v, cotangent, n):
+        """Gives the output, and then any tangent or gradients."""
+
+        def attend(*arrays):
+            return self.attend(*arrays, n)
+
+        def in_a_scan(q, k, v):
+            return lax.scan(lambda _, x: (None, attend(x, k, v)), None, jnp.stack([q, -q]))[1][0]
+
+        if self.mode in ("forward", "decode"):
+            return attend(q, k, v)
+        if self.mode == "jvp":
+            return jax.jvp(attend, (q, k, v), tuple(jnp.cos(x * 0 + 1) * x for x in (q, k, v)))
+        if self.mode.startswith("chunks"):
+            arrays = q, k, v, cotangent, self.shown(n)
+            return chunked_gradients(*arrays, self.fill, self.mode)
+        out, pullback = jax.vjp(in_a_scan if self.mode == "scan" else attend, q, k, v)
+        return out, pullback(cotangent)
+
+    def run_sharded(self, q, k, v, cotangent, n):
+        mesh = jax.sharding.Mesh(jax.devices("npu")[:2], "x")
+        of_queries, of_keys = SHARDINGS[self.sharding]
+
+        def split(x, axes, letter):
+            spec = jax.P(*("x" if axis == letter else None for axis in axes))
+            return lax.with_sharding_constraint(x, jax.NamedSharding(mesh, spec))
+
+        q, cotangent = (split(x, QUERY_AXES, of_queries) for x in (q, cotangent))
+        return self.run(q, *(split(x, self.cache_axes, of_keys) for x in (k, v)), cotangent, n)
+
+
+def draw(random):
     def pick(options):
         return list(options)[random.integers(len(options))]
 
+    def seldom(options, usual, share=0.25):
+        return pick(options) if random.random() < share else usual
+
+    chunks = pick(["chunks", "chunks without output", "chunks with made-up sums"])
+    mode = pick(["vjp", "vjp", "vjp", "forward", "decode", "decode", "jvp", "scan", chunks])
     dtype = pick([jnp.bfloat16, jnp.bfloat16, jnp.float16, jnp.float32])
-    logit_type = pick([jnp.float32, jnp.float32, dtype])
-    queries = pick(LENGTHS)
-    keys, groups = pick([queries, pick(LENGTHS)]), pick([1, 2])
-    width = pick([16, 24, 64, 128, 256])
-    value_width = pick([width, width, 8, 80])
-    arithmetic = ["cap", *(pick(ARITHMETIC) for _ in range(random.integers(3)))]
-    masks = [pick(MASKS) for _ in range(random.integers(3))]
-    fill, softmax = pick([-np.inf, "lowest", "lowest", -5.0]), pick(["jax", "jax", *SOFTMAXES])
-    drops, mode = random.random() < 0.2, pick(["vjp", "vjp", "vjp", "jvp"])
-    heads = -(-(1 << 17) // (queries * keys * groups))  # Enough to be worth fusing.
-    lengths = np.int32([random.integers(keys), pick([0, keys // 2])])
+    is_chunked = mode.startswith("chunks")
+    # Any other program is mostly for the generated kernels.
+    is_plain = is_chunked or random.random() < (0.8 if mode == "decode" else 0.5)
+    logit_type = jnp.float32 if is_chunked else pick([jnp.float32, jnp.float32, dtype])
+    keys = pick([160, 197, 256, 300, 530] if random.random() < 0.3 else [256, 300])
+    width = seldom([16, 24, 128, 256], 32, 0.15)
+    fill = seldom([-3e4, -5.0], pick(FILLS), 0.12)
+    with np.errstate(over="ignore"):
+        fill = float(jnp.finfo(logit_type).min if fill == "lowest" else logit_type.dtype.type(fill))
+    masking = pick(["select", "select", "select each", "select each", "add", "bias"])
+    with np.errstate(over="ignore"):
+        fill = float(dtype.dtype.type(fill)) if masking == "bias" else fill
+    huge = 6e4 if dtype == jnp.float16 else 1e32
+    return Program(
+        mode=mode,
+        dtype=dtype,
+        logit_type=logit_type,
+        queries=pick([1, 1, 4]) if mode == "decode" else seldom([136, 197], keys),
+        keys=keys,
+        groups=pick([1, 2]),
+        width=width,
+        value_width=seldom([16, 80], width, 0.1),
+        cache_axes=pick([KEY_AXES, "kbhd", "bhkd"]) if mode == "decode" else KEY_AXES,
+        arithmetic=[] if is_plain else [pick(ARITHMETIC) for _ in range(pick([0, 0, 0, 1, 1, 2]))],
+        masks=[pick(MASKS) for _ in range(pick([0, 1, 1, 1, 2, 2]))],
+        fill=fill,
+        masking="select" if is_chunked else masking,
+        softmax=pick(list(SOFTMAXES)[: 6 if is_plain else None]),
+        dropout=None if is_plain else seldom(["multiply", "select"], None, 0.12),
+        sharding=seldom(SHARDINGS, None, 0.3),
+        lengths=[int(random.integers(1, keys)), pick([0, keys // 2])],
+        spoilt=pick([None, "query", "key", "key", "value", "value"]),
+        awkward=pick([np.nan, np.nan, np.inf, -np.inf, huge, -huge, huge]),
+        place=pick([0, keys - 1, keys - 40, int(random.integers(keys))]),
+    )
 
-    def attend(q, k, v, n):
-        scores = jnp.einsum("bqhgd,bkhd->bhgqk", q, k).astype(jnp.promote_types(logit_type, q))
-        scores *= width**-0.5
-        places = jnp.arange(queries)[:, None], jnp.arange(keys), n[:, None, None, None, None]
-        for name in arithmetic:
-            scores = ARITHMETIC[name](scores, *places)
-        for name in masks:
-            low = jnp.finfo(logit_type).min if fill == "lowest" else fill
-            scores = jnp.where(MASKS[name](*places), scores, jnp.asarray(low, scores.dtype))
-        weights = SOFTMAXES[softmax](scores).astype(v.dtype)
-        if drops:
-            weights *= jax.random.bernoulli(jax.random.key(0), 0.8, (queries, keys)) / 0.8
-        return jnp.einsum("bhgqk,bkhd->bqhgd", weights.astype(v.dtype), v)
 
-    def run(q, k, v, cotangent, n):
-        if mode == "jvp":
-            return jax.jvp(lambda *xs: attend(*xs, n), (q, k, v), (q[::-1], k[::-1], v[::-1]))
-        out, pullback = jax.vjp(lambda *xs: attend(*xs, n), q, k, v)
-        return out, pullback(cotangent)
+def inputs_of(program, random):
+    """Ordinary arrays, and the same with one awkward number in the first head of one sequence."""
+    sizes = {"b": BATCH, "h": HEADS, "g": program.groups, "q": program.queries, "k": program.keys}
+    roles = {
+        "query": (QUERY_AXES, program.width),
+        "key": (program.cache_axes, program.width),
+        "value": (program.cache_axes, program.value_width),
+        "cotangent": (QUERY_AXES, program.value_width),
+    }
+    clean = {
+        role: random.normal(size=[sizes.get(x, width) for x in axes]).astype(program.dtype)
+        for role, (axes, width) in roles.items()
+    }
+    spoilt = {role: x.copy() for role, x in clean.items()}
+    if program.spoilt:
+        at = {"b": random.integers(BATCH), "q": program.place % program.queries, "k": program.place}
+        where = tuple(at.get(x, 0) for x in roles[program.spoilt][0])
+        is_narrow = program.logit_type == jnp.float16 or program.spoilt == "value"
+        is_cut = program.dtype == jnp.float16 and is_narrow and np.isfinite(program.awkward)
+        # The oracle computes in float32, so a product that the program rounds must fit float16.
+        spoilt[program.spoilt][where] = program.awkward / 300 if is_cut else program.awkward
+    return list(clean.values()), list(spoilt.values())
 
-    shapes = [(queries, heads, groups, width), (keys, heads, width)]
-    shapes += [(keys, heads, value_width), (queries, heads, groups, value_width)]
-    arrays = [random.normal(size=(2, *shape)).astype(dtype) for shape in shapes]
-    description = f"{seed}: {dtype.dtype} {logit_type.dtype} {shapes[0]} {shapes[2]} {arithmetic}"
-    description += f" {masks} {fill} {softmax} {mode} dropout={drops} {lengths}"
+
+def compare(program, got, clean, spoilt, lengths):
+    def on_cpu(arrays):
+        wide = dataclasses.replace(program, logit_type=jnp.float32)
+        return run_on("cpu", wide.run, *(x.astype(np.float32) for x in arrays), lengths)
+
+    wanted = on_cpu(spoilt)
+    ordinary = on_cpu(clean) if program.spoilt else wanted
+    share = {jnp.float32: 3e-4, jnp.float16: 1e-2, jnp.bfloat16: 8e-2}[program.dtype]
+    for i, (x, want, usual) in enumerate(zip(got, wanted, ordinary, strict=True)):
+        x, is_checked = np.asarray(x, np.float32), np.isfinite(want)
+        if i > 0 and np.isfinite(program.awkward):
+            # Rounding decides a derivative that a huge number goes into, so check the others.
+            is_checked &= reaches_nothing(program, wanted[0], ordinary[0])
+        if i == 2 and len(got) == 4:  # A row of NaN may reach a hidden key as it does its value.
+            is_checked &= np.isfinite(wanted[3]).all(-1, keepdims=True)
+        size = np.nan_to_num(abs(usual), posinf=0).max()
+        errors = abs(x - want)[is_checked] - share * abs(want)[is_checked]
+        worst = errors.max(initial=0)
+        assert worst <= share * size + 1e-6, f"result {i} is off by {worst:.3g} of {size:.3g}"
+
+    # Only what is hidden may go unread, and then the output is as if it were ordinary.
+    out, want, usual = np.asarray(got[0], np.float32), wanted[0], ordinary[0]
+    is_same = (out == want) | (np.isnan(out) & np.isnan(want))
+    is_unread = np.isclose(out, usual, share, share * np.nan_to_num(abs(usual)).max())
+    is_unread &= is_hidden(program, lengths)
+    is_wrong = ~(np.isfinite(want) | is_same | is_unread)
+    assert not is_wrong.any(), f"the output has {out[is_wrong][0]} for {want[is_wrong][0]}"
+
+
+def reaches_nothing(program, output, ordinary):
+    """Whether the awkward number left the output as it was, but for rows that are wholly masked."""
+    return program.spoilt is None or np.allclose(output, ordinary, equal_nan=True)
+
+
+def is_hidden(program, lengths):
+    """Whether each element of the output is in a row from which the awkward key is hidden."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        shown = np.asarray(program.shown(jnp.asarray(lengths)))[..., program.place]
+    return ~shown.transpose(0, 3, 1, 2)[..., None] & (program.spoilt in ("key", "value"))
+
+
+@contextlib.contextmanager
+def fusing_small_arrays():
+    with (
+        mock.patch.object(attention, "FEWEST_SCORES", 0),
+        mock.patch.object(attention.blocks, "BLOCK_BYTES", 1 << 19),
+        mock.patch.object(attention.blocks, "FEWEST_ROWS", 32),
+    ):
+        yield
+
+
+def check(seed):
+    """Gives the ways in which the compiler ran the program's attentions."""
+    random = np.random.default_rng(seed)
+    program = draw(random)
+    clean, spoilt = inputs_of(program, random)
+    lengths = np.int32(program.lengths)
+    mesh = jax.sharding.Mesh(jax.devices("npu")[: 2 if program.sharding else 1], "x")
     try:
-        on_npu = jax.device_put([*arrays, lengths], jax.devices("npu")[0])
-        compiled = jax.jit(run).lower(*on_npu).compile()
+        arrays = jax.device_put([*spoilt, lengths], jax.NamedSharding(mesh, jax.P()))
+        with fusing_small_arrays():
+            run = program.run_sharded if program.sharding else program.run
+            compiled = jax.jit(lambda *xs: run(*xs), keep_unused=True).lower(*arrays).compile()
         remarks = [x for x in compiled.as_text().splitlines() if "attention of" in x]
-        assert "generated kernels" in remarks[0], remarks[0].rpartition("): ")[2]
-        expected = run_on("cpu", run, *(x.astype(np.float32) for x in arrays), lengths)
-        for got, want in zip(jax.tree.leaves(compiled(*on_npu)), expected, strict=True):
-            share = 2e-4 if dtype == jnp.float32 else 1e-2 if dtype == jnp.float16 else 8e-2
-            # Which gradients a row of NaNs reaches depends on the tiles that are skipped.
-            is_kept = ~np.isnan(want) if want is not expected[0] else np.ones(want.shape, bool)
-            got, size = np.asarray(got, np.float32), np.nan_to_num(abs(want)).max()
-            np.testing.assert_allclose(got[is_kept], want[is_kept], atol=share * size, rtol=0)
+        outcomes = {x.rpartition("): ")[2].partition(",")[0].split(" of ")[0] for x in remarks}
+        with np.errstate(all="ignore"):
+            compare(program, jax.tree.leaves(compiled(*arrays)), clean, spoilt, lengths)
     except Exception as error:
-        raise AssertionError(f"{description}: {str(error)[:500]}") from error
+        raise AssertionError(f"{seed}: {str(error)[:500]}, in {program}") from error
+    return outcomes or {"as written"}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("count", type=int)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
-    options, failures = parser.parse_args(), 0
+    options, failures, outcomes = parser.parse_args(), 0, collections.Counter()
     importlib.import_module("tests.conftest").pytest_configure()
     for seed in range(options.first, options.first + options.count):
         try:
-            check(seed)
+            outcomes.update(check(seed))
         except AssertionError as error:
             failures += 1
             print(" ".join(str(error).split()), flush=True)
+        jax.clear_caches()
+    print(", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common()))
     print(f"{failures} of {options.count} failed")
     return failures > 0
 

@@ -29,14 +29,13 @@ def _heads_first(q: Array, k: Array, v: Array) -> Array:
     return jax.nn.softmax(jnp.where(jnp.tri(_LENGTH - 2, _LENGTH, 2), q @ k.mT, -jnp.inf)) @ v
 
 
-def _saved_rows(q: Array, k: Array, v: Array) -> Array:
-    """Under `scan`, each row's maximum and sum are stored once and spread out again."""
+def _in_a_scan(q: Array, k: Array, v: Array) -> Array:
     return jax.lax.scan(lambda x, _: (attend(x, k, v, is_causal=True), None), q, length=2)[0]
 
 
 _FORMS: dict[str, Form] = {
     "grouped heads": attend,
-    "causal, with saved rows": _saved_rows,
+    "causal, in a scan": _in_a_scan,
     "heads first, causal from the end": _heads_first,
     "a window": lambda *xs: attend(*xs, local_window_size=(40, 3)),
     "padded keys": lambda *xs: attend(*xs, is_causal=True, key_value_seq_lengths=_LENGTHS),

@@ -75,6 +75,7 @@ class _Kernel:
             k.target.buffer_bytes // (_BYTES_PER_SCORE * sweep.rows) or 1, SHORTEST_STEP
         )
         self._rows, self._step = self._shape = sweep.rows, min(sweep.longest_step, room)
+        self._has_overlap = sweep.swept % self._step != 0
         self._outer = [k.size(n) for n in sweep.outer]
         self._kept, self._swept = k.size(sweep.kept), k.size(sweep.swept)
         self._tiles, self._tasks = k.size(sweep.tiles), k.size(math.prod(sweep.outer) * sweep.tiles)
@@ -85,6 +86,7 @@ class _Kernel:
         self._ranges = array(sweep.ranges)
         self._inputs = [[*map(array, x if isinstance(x, Product) else [x])] for x in sweep.inputs]
         self._matrices = [*map(array, sweep.matrices)]
+        self._zeros = [next(buffers) for _ in sweep.matrices if sweep.is_online]
         results = [(x, next(buffers)) for x in sweep.reductions]
         self._row_results = [buffer for x, buffer in results if isinstance(x, str)]
         self._matrix_results = [buffer for x, buffer in results if not isinstance(x, str)]
@@ -144,6 +146,10 @@ class _Kernel:
 
         stop = covering(high).maximum(1)
         first = (low // self._step).minimum(stop - 1)
+        if self._has_overlap:  # The last two tiles go together, and by the way of masked ones.
+            shared = self._swept // self._step - 1
+            stop = (stop > shared).select(shared + 2, stop)
+            first, plain_high = first.minimum(shared), plain_high.minimum(shared * self._step)
         unmasked = covering(plain_low).maximum(first).minimum(stop)
         count = ((plain_high // self._step).minimum(stop) - unmasked).maximum(0)
         return _Task(number, slot, outer, row, first, stop - first, unmasked, count)
@@ -184,10 +190,10 @@ class _Kernel:
         def send_partial_sums(step: Tile) -> None:
             self._partial_sums.send(message + step + 1, (k.dot(*pair) for pair in factors(step)))
 
-        def any_product(x: _Array) -> Tile:
-            """The first step multiplies it by 0. A condition there would stall every step."""
-            left = x.buffer.load(x.offset(task.outer), (self._rows, _CUBE_SIDE), (x.pitch, 1))
-            return k.dot(left, self._matrix(x, task, 0, _CUBE_SIDE))
+        def product_of_zeros(zeros: Buffer, matrix: _Array) -> Tile:
+            """For the first step to add. A condition there would stall every step."""
+            shapes = (self._rows, _CUBE_SIDE), (_CUBE_SIDE, matrix.strides.width)
+            return k.dot(*(zeros.load(0, shape, (shape[1], 1)) for shape in shapes))
 
         if not self._matrices:
             k.loop(0, task.steps, send_products)
@@ -195,7 +201,7 @@ class _Kernel:
         k.loop(0, task.steps.minimum(CHANNEL_DEPTH), send_products)
         if self._sweep.is_online:
             message = done + task.number // k.blocks
-            self._partial_sums.send(message, map(any_product, self._matrices))
+            self._partial_sums.send(message, map(product_of_zeros, self._zeros, self._matrices))
             k.loop(0, task.steps, send_partial_sums)
         else:
             sums = k.sum_of_dots(0, task.steps, factors, at_least_once=True)
@@ -216,13 +222,12 @@ class _Kernel:
         totals = [filled(kind) for kind in self._kinds]
         totals += [filled("add", x.width) for x in sweep.matrices if sweep.is_online]
         step = functools.partial(self._vector_step, task, done)
-        has_overlap = sweep.swept % self._step != 0
         masked: Integer = 0
-        if sweep.unmasked_terms is not sweep.terms or has_overlap:
+        if sweep.unmasked_terms is not sweep.terms or self._has_overlap:
             masked = task.unmasked_steps
             totals = k.loop(0, masked, functools.partial(step, sweep.unmasked_terms, False), totals)
         totals = k.loop(
-            masked, task.steps, functools.partial(step, sweep.terms, has_overlap), totals
+            masked, task.steps, functools.partial(step, sweep.terms, self._has_overlap), totals
         )
 
         self._store(task, self._row_results, totals[:count])
@@ -250,12 +255,14 @@ class _Kernel:
         evaluate = _evaluator(k, given, by_rows, self._shape)
 
         @functools.cache
-        def is_new() -> Tile:
-            seen = (task.tile(step) * self._step - start).to("f32")
-            return k.iota(self._step).to("f32").broadcast(self._shape, [1]) >= seen
+        def shares() -> Tile:
+            places = k.iota(self._step).to("f32") + start.to("f32")
+            ends = self._swept - self._step, self._swept // self._step * self._step
+            is_shared = (places >= ends[0].to("f32")) & (places < ends[1].to("f32"))
+            return is_shared.select(places.like(0.5), 1).broadcast(self._shape, [1])
 
         def summand(term: Value) -> Tile:
-            return is_new().select(evaluate(term), 0) if may_overlap else evaluate(term)
+            return evaluate(term) * shares() if may_overlap else evaluate(term)
 
         terms = list(zip(graph.results, sweep.reductions, strict=True))
         row_terms = [term for term, x in terms if isinstance(x, str)]

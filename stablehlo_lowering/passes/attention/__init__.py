@@ -89,18 +89,20 @@ def _fused(
     """The first way of fusing that takes the region, and what to tell the user."""
     if _has_few_queries(region):
         _require("decoding_attention", target)
-        return [decoded(plan_decoding(region, match(region), target))], "fused as a decoding kernel"
+        plan = plan_decoding(region, match(region), users, target)
+        return [decoded(plan)], "fused as a decoding kernel"
     if smallness := _why_too_small(region):
         raise UnknownFormError(smallness)
     try:
         _require("flash_attention", target)
-        plan = make_plan(region, with_scales_folded(match(region), users), target)
+        call = make_plan(region, with_scales_folded(match(region), users), users, target)
     except UnknownFormError as reason:
         if region.key.size <= QUERY_TILE and blocks.block_rows(region) == region.query.size:
             raise  # Its scores stay in the L2 cache, and our kernels would mostly be starting.
         _require("attention_kernels", target)
-        return in_sweeps(region, stages(), target), f"fused as generated kernels, because {reason}"
-    return list(fused(plan)), "fused as FlashAttentionScore"
+        sweeps = in_sweeps(region, users, stages(), target)
+        return sweeps, f"fused as generated kernels, because {reason}"
+    return list(fused(call)), "fused as FlashAttentionScore"
 
 
 def _require(feature: str, target: Target) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 
 from stablehlo_lowering.ir import ops
 from stablehlo_lowering.ir.addressing.domain import row_major_strides
-from stablehlo_lowering.ir.dtypes import F16, F32, I32
+from stablehlo_lowering.ir.dtypes import BOOL, F16, F32, I32
 from stablehlo_lowering.ir.graph import Type, Value
 from stablehlo_lowering.passes.attention.axes import OTHER, Axes, Label, Labelled, arranged, size_of
 from stablehlo_lowering.passes.attention.caches import refined
@@ -41,14 +41,23 @@ def _emit(plan: DecodingPlan, values: Mapping[Value, Value]) -> list[Value]:
     query = ops.convert(get(plan.attention.query, query_axes), plan.dtype)
     shown = logits.mask.emit(get, plan.query, plan.key, mask_axes)
     is_empty = Labelled(~ops.reduce(shown, "or", [2]), mask_axes[:2])
-    may_be_empty = not logits.mask.leaves_no_row_empty(plan.query, plan.key)
-    scales = ops.full(is_empty.value.shape, logits.scale, F32)
-    if may_be_empty:  # JAX weighs all keys alike in a row that is wholly masked.
+    fills = ops.full(is_empty.value.shape, 0, F32)
+    if plan.fill is not None:  # No key is hidden from a row that is wholly masked.
         shown |= arranged(is_empty, mask_axes)
-        scales = ops.select(is_empty.value, math.nan if -math.inf in logits.fills else 0, scales)
+        addend = plan.fill.float32_addend if plan.fill.keeps_scores else plan.fill.value
+        fills = ops.select(is_empty.value, addend, fills)
 
-    result = _attend(plan, query, shown, scales, values)
-    if may_be_empty and output.skips_empty_rows:
+    launch = functools.partial(_attend, query=query, shown=shown, fills=fills, values=values)
+    result = launch(plan)
+    if plan.heads:
+        heads = size_of(plan.unmixed.batch)
+        by_head = ops.reshape(result, (heads, result.size // heads))
+        is_finite = ops.apply("is_finite", by_head, dtype=BOOL)
+        is_spoilt = ops.reduce(ops.convert(~is_finite, F32), "maximum", [1])
+        again = ops.reshape(launch(plan.unmixed, wanted=is_spoilt), by_head.shape)
+        by_head = ops.select(ops.broadcast(is_spoilt, by_head.shape, [0]) > 0, again, by_head)
+        result = ops.reshape(by_head, result.shape)
+    if plan.fill is not None and output.skips_empty_rows:
         result = ops.select(arranged(is_empty, output_axes), 0, result)
     if not math.isclose(output.coefficient, 1, rel_tol=1e-6):
         result = ops.convert(result, F32) * output.coefficient
@@ -57,24 +66,30 @@ def _emit(plan: DecodingPlan, values: Mapping[Value, Value]) -> list[Value]:
 
 
 def _attend(
-    plan: DecodingPlan, query: Value, shown: Value, scales: Value, values: Mapping[Value, Value]
+    plan: DecodingPlan,
+    query: Value,
+    shown: Value,
+    fills: Value,
+    values: Mapping[Value, Value],
+    wanted: Value | None = None,
 ) -> Value:
+    """A sequence whose number in `wanted` is 0 is not read, and gives anything."""
     masked, sequences, rows = plan.masked(plan.batch), size_of(plan.batch), size_of(plan.rows)
     mask_strides = dict(zip(masked, row_major_strides([x.size for x in masked]), strict=True))
     strides = [*(x.strides for x in plan.caches), mask_strides]
+    flags = [] if wanted is None else [wanted]
     sums = Type((sequences, plan.parts, plan.padded_rows, plan.widths[1]), F32)
-    types = [Type(sums.shape, plan.dtype)]
-    if plan.parts > 1:
-        types = [sums, sums, Type(sums.shape[:3], F32)]
+    types = [sums, sums, Type(sums.shape[:3], F32)] if plan.parts > 1 else [sums]
     masks = ops.convert(shown, F16)
     arrays, offsets = zip(
         *((values[x.array], x.emit_offset(values)) for x in plan.caches), strict=True
     )
+    tiles = plan.tiles if wanted is None else 0  # Most steps have nothing to compute again.
     results = ops.call_kernel(
         "decoding_attention",
-        [query, *arrays, *offsets, masks, _spans(shown), scales],
+        [query, *arrays, *offsets, masks, _spans(shown), fills, *flags],
         types,
-        plan.effort(query.bytes + masks.bytes, sum(x.bytes for x in types)),
+        plan.effort(query.bytes + masks.bytes, sum(x.bytes for x in types), tiles),
         batch=tuple((x.size, *(y.get(x, 0) for y in strides)) for x in plan.batch),
         rows=rows,
         heads=size_of(plan.heads),
@@ -83,8 +98,11 @@ def _attend(
         positions=plan.positions,
         widths=plan.widths,
         pitches=plan.pitches,
+        scale=plan.attention.logits.scale,
         cap=plan.attention.logits.cap,
+        empty_rows=None if plan.fill is None else "add" if plan.fill.keeps_scores else "select",
         parts=plan.parts,
+        is_selective=wanted is not None,
     )
     results = [ops.slice_axis(x, 2, 0, rows) for x in results]
     joined = results[0] if plan.parts == 1 else _joined(*results)

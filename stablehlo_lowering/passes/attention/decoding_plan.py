@@ -2,7 +2,8 @@
 
 A cache of [positions, heads, width] is read as one matrix, with a row for each position and head,
 because one head's rows are too short for the memory. Every query then meets the keys of all heads,
-and the kernel hides the others. The cube has the time for that.
+and the kernel hides the others. The cube has the time for that. But a weight of 0 does not hide a
+NaN or an infinity, so a second launch takes each head whose result is not finite on its own.
 """
 
 from __future__ import annotations
@@ -17,10 +18,10 @@ from stablehlo_lowering.ir.sizes import ceil_divide, floor_power, round_up
 from stablehlo_lowering.ir.target import Target
 from stablehlo_lowering.passes.attention.axes import OTHER, Label, size_of
 from stablehlo_lowering.passes.attention.caches import Cache, refined
-from stablehlo_lowering.passes.attention.logits import HIDDEN, UnknownFormError
+from stablehlo_lowering.passes.attention.logits import Fill, UnknownFormError
 from stablehlo_lowering.passes.attention.matching import Attention, Role
 from stablehlo_lowering.passes.attention.plan import Labels, operand_dtype
-from stablehlo_lowering.passes.attention.regions import Region
+from stablehlo_lowering.passes.attention.regions import Region, Users
 
 _CUBE_SIDE, _WIDEST_HEAD, _FEWEST_POSITIONS = 16, 256, 128
 _MOST_ROWS, _MOST_MIXED_ROWS = 128, 64  # Queries in a task; and if it has several heads of keys.
@@ -30,7 +31,7 @@ _MOST_TILE_BYTES = 96 << 10  # The cube holds two tiles of keys and two of value
 _MOST_KEYS = 512
 _KEY_UNIT = 32  # Of a tile. Otherwise the vendor compiler misaligns the second of two masks.
 _STEPS_TO_JOIN = 3  # Joining the parts of sequences takes as long as so many tiles.
-_VECTOR_CALLS, _CALLS_TO_CAP = 10, 12  # For each score.
+_VECTOR_CALLS, _CALLS_TO_CAP = 12, 12  # For each score.
 
 
 @dataclass(frozen=True)
@@ -81,15 +82,27 @@ class DecodingPlan:
     def tiles(self) -> int:
         return ceil_divide(self.key.size, self.positions)
 
+    @property
+    def fill(self) -> Fill | None:
+        """What a wholly masked row holds, if there can be one."""
+        logits = self.attention.logits
+        is_possible = not logits.mask.leaves_no_row_empty(self.query, self.key)
+        return next(iter(logits.fills)) if is_possible else None
+
+    @property
+    def unmixed(self) -> DecodingPlan:
+        """A task for each head, whose rows come in the same order."""
+        return replace(self, batch=self.batch + self.heads, heads=(), parts=1)
+
     def masked(self, labels: Labels) -> Labels:
         """Those of them along which the mask varies."""
         varying = refined(self.attention.logits.mask.labels(self.query, self.key), labels)
         return tuple(x for x in labels if x in varying)
 
-    def effort(self, read: int, written: int) -> CubeEffort:
-        """With a full cache, beside which so many bytes are read."""
+    def effort(self, read: int, written: int, tiles: int) -> CubeEffort:
+        """With so many `tiles` of each sequence, beside which so many bytes are `read`."""
         sequences, rows = size_of(self.batch), self.padded_rows
-        steps, keys = sequences * self.tiles, self.positions * size_of(self.heads)
+        steps, keys = sequences * tiles, self.positions * size_of(self.heads)
         sides = list(zip(self.caches, self.widths, self.pitches, strict=True))
         loaded = sum(keys * width * x.array.dtype.itemsize for x, width, _ in sides)
         widened = sum(4 * keys * width for x, width, _ in sides if x.array.dtype != self.dtype)
@@ -107,7 +120,9 @@ class DecodingPlan:
         )
 
 
-def plan_decoding(region: Region, attention: Attention, target: Target) -> DecodingPlan:
+def plan_decoding(
+    region: Region, attention: Attention, users: Users, target: Target
+) -> DecodingPlan:
     """Raises `UnknownFormError` if the kernel cannot take this attention, or should not."""
     (output, *others), logits = attention.outputs, attention.logits
     if others or output.role is not Role.OUTPUT or output.value is None:
@@ -116,8 +131,8 @@ def plan_decoding(region: Region, attention: Attention, target: Target) -> Decod
         raise UnknownFormError("it is too small to gain from fusing")
     if logits.bias is not None:
         raise UnknownFormError("it has few queries, and a bias")
-    if len(logits.fills) > 1 or not all(fill <= HIDDEN for fill in logits.fills):
-        raise UnknownFormError(f"its masks fill in different numbers, or one above {HIDDEN:g}")
+    if len(logits.fills) > 1 or not logits.fills_hide:
+        raise UnknownFormError("its masks fill in different numbers, or one above -1e9")
     if any(x % _CUBE_SIDE or x > _WIDEST_HEAD for x in (attention.width, output.width)):
         raise UnknownFormError(f"its heads are wider than {_WIDEST_HEAD}, or no multiple of 16")
     caches = Cache.of(attention.key), Cache.of(output.value)
@@ -125,7 +140,7 @@ def plan_decoding(region: Region, attention: Attention, target: Target) -> Decod
         raise UnknownFormError("its cache is scaled as it is read")  # Vector code fuses with that.
 
     batch, group = _batch_and_group(region, attention, caches)
-    dtype = operand_dtype(region, attention)
+    dtype = operand_dtype(region, attention, users)
     plan = DecodingPlan(attention, caches, dtype, region.query, region.key, batch, group)
     plan = _with_heads_mixed(_with_fewer_rows(plan))
     return replace(plan, parts=_parts(plan, target.cube_cores))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 from stablehlo_lowering.ir import ops
-from stablehlo_lowering.ir.dtypes import BOOL, F32
+from stablehlo_lowering.ir.dtypes import F32
 from stablehlo_lowering.ir.graph import Value, full, replay
 from stablehlo_lowering.passes.attention.terms import number_of
 
@@ -21,15 +21,18 @@ class Factors:
     gates: list[Value] = field(default_factory=list)
 
     @staticmethod
-    def of(term: Value) -> Factors:
-        found, waiting = Factors(), [term]
+    def of(term: Value, *, inner_gates: bool = False) -> Factors:
+        """A gate on one factor differs from one on the product, where another factor is NaN."""
+        gates, inner = ungated(term)
+        found, waiting = Factors([], gates), [inner]
         while waiting:
             x = waiting.pop()
+            gates, inner = ungated(x)
             if op := x.made_by("multiply"):
                 waiting += op.operands
-            elif (op := x.made_by("select")) and number_of(op.operands[2]) == 0:
-                found.gates.append(op.operands[0])
-                waiting.append(op.operands[1])
+            elif gates and inner_gates:
+                found.gates += gates
+                waiting.append(inner)
             else:
                 found.factors.append(x)
         return found
@@ -47,6 +50,15 @@ class Factors:
         )
         term = functools.reduce(operator.mul, factors) if factors else full((), 1, F32)
         return ops.select(functools.reduce(operator.and_, gates), term, 0) if gates else term
+
+
+def ungated(term: Value) -> tuple[list[Value], Value]:
+    """The conditions of its last selects that give 0 otherwise, and what they select."""
+    gates = []
+    while (op := term.made_by("select")) and number_of(op.operands[2]) == 0:
+        gates.append(op.operands[0])
+        term = op.operands[1]
+    return gates, term
 
 
 def ancestors(*terms: Value) -> dict[Value, None]:
@@ -72,8 +84,6 @@ def is_proportional(term: Value, exponential: Value, shift: Value) -> bool:
             fits = others == [term.op.operands[1]]
         case "add" | "subtract":
             fits = not others
-        case "select":
-            fits = all(x.dtype == BOOL or number_of(x) == 0 for x in others)
         case _:
             fits = False
     return fits and bool(users) and all(is_proportional(x, exponential, shift) for x in users)
@@ -86,8 +96,10 @@ def vanishing(
 
     @functools.cache
     def vanishes(x: Value) -> bool:
-        if x.op is None or x in exponentials or number_of(x) == 0:
-            return x.op is not None
+        if x.op is None:
+            return False
+        if x in exponentials or number_of(x) == 0:
+            return True
         first, *rest = operands = x.op.operands or (x,)
         match x.op.name:
             case "multiply" | "and":

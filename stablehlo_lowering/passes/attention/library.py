@@ -14,18 +14,18 @@ from stablehlo_lowering.program import Address, LibraryArgument, LibraryCall, Ou
 MOST_HEADS, LONGEST, WIDEST_HEAD = 256, 1 << 20, 512
 ROW_COPIES = 8  # The maximum and the sum of each row are stored so many times.
 
-_UNLIMITED = 2**31 - 1
+_BLOCK_BYTES, _LONGEST_GAP = 32, 65535
 _TRIANGLE_SIDE = 2048
 # Values of `sparseMode`.
 _FULL_MASK, _CAUSAL, _CAUSAL_FROM_THE_END, _BAND_FROM_THE_END = 0, 2, 3, 4
 _SCALE_BEFORE_BIAS, _NO_BIAS = 0, 1  # `pseType`.
-_NO_EMPTY_ROWS = 0  # `innerPrecise`.
+_LEAVES_EMPTY_ROWS = 0  # `innerPrecise`. Repairing them is slower.
 
 
 class Inputs(NamedTuple):
     """A query sees a key if `lowest <= key - query <= highest`, unless it is `hidden`.
 
-    Every query must see some key, and `hidden` must include all that lies outside the band.
+    `hidden` must include all that lies outside the band. A query that sees no key gives anything.
     """
 
     layout: str  # "BSND" or "BNSD".
@@ -48,6 +48,11 @@ class Forward(NamedTuple):
 def takes_band(lowest: float, highest: float, queries: int, keys: int) -> bool:
     """Whether the operator can be told of this band without a full mask."""
     return (lowest, highest) == (-math.inf, 0) or lowest <= keys - queries <= highest
+
+
+def reads_rows_of(row_bytes: int) -> bool:
+    """Unless a mask's or a bias's rows are whole blocks, the gap between them has only 16 bits."""
+    return row_bytes % _BLOCK_BYTES == 0 or row_bytes <= _LONGEST_GAP
 
 
 def attend(x: Inputs) -> Forward:
@@ -76,7 +81,8 @@ def gradients(x: Inputs, forward: Forward, cotangent: Value) -> Sequence[Value]:
 def _mask_and_options(x: Inputs) -> tuple[Value | None, list[LibraryArgument]]:
     """The options are the arguments from `prefix` to `pseType`."""
     length = x.layout.index("S")
-    surplus = x.key.shape[length] - x.query.shape[length]
+    queries, keys = x.query.shape[length], x.key.shape[length]
+    surplus = keys - queries
     mask, mode, reach = x.hidden, _FULL_MASK, (-x.lowest, x.highest)
     if mask is None and reach != (math.inf, math.inf):
         side = (_TRIANGLE_SIDE, _TRIANGLE_SIDE)
@@ -86,12 +92,13 @@ def _mask_and_options(x: Inputs) -> tuple[Value | None, list[LibraryArgument]]:
         else:
             reach = (surplus - x.lowest, x.highest - surplus)
             mode = _CAUSAL_FROM_THE_END if reach == (math.inf, 0) else _BAND_FROM_THE_END
-    back, ahead = (int(min(tokens, _UNLIMITED)) for tokens in reach)
+    # The gradient adds the two in 32 bits, so an open side is as long as it need be and no more.
+    back, ahead = (int(min(tokens, max(queries, keys))) for tokens in reach)
     heads, keep_probability = x.query.shape[x.layout.index("N")], 1.0
     return mask, [
         *(None, None, None),  # No prefix, and no offsets of the queries or the keys.
         *(float(x.scale), keep_probability, back, ahead, heads, x.layout),
-        *(_NO_EMPTY_ROWS, mode, _NO_BIAS if x.bias is None else _SCALE_BEFORE_BIAS),
+        *(_LEAVES_EMPTY_ROWS, mode, _NO_BIAS if x.bias is None else _SCALE_BEFORE_BIAS),
     ]
 
 

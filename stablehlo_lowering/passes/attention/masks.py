@@ -90,10 +90,15 @@ def as_number(x: Labelled) -> float | None:
 
 
 class Condition(NamedTuple):
-    """Holds where `array` is not zero, or if `negated`, where it is."""
+    """Holds where `array` is not `absent`, or if `negated`, where it is."""
 
     array: Labelled
     negated: bool
+    absent: float = 0
+
+    def holds(self, elements: Value) -> Value:
+        is_present = elements if elements.dtype == dtypes.BOOL else elements.ne(self.absent)
+        return ~is_present if self.negated else is_present
 
 
 @dataclass(frozen=True)
@@ -128,14 +133,22 @@ class Mask:
     ) -> Value:
         """Whether it shows each key. `get` gives an array of the original graph those axes."""
         terms = [full([size_of(axis) for axis in axes], True, dtypes.BOOL)]
-        for array, negated in self.conditions:
-            holds = ops.convert(get(array, axes), dtypes.BOOL)
-            terms.append(~holds if negated else holds)
+        terms += (x.holds(get(x.array, axes)) for x in self.conditions)
         for bound, compare in (self.lowest, operator.ge), (self.highest, operator.le):
             if math.isfinite(bound):
                 queries, keys = (Labelled(ops.iota([x.size], 0), ((x,),)) for x in (query, key))
                 terms.append(compare(arranged(keys, axes), arranged(queries, axes) + int(bound)))
         return functools.reduce(operator.and_, terms)
+
+    def shows_any(
+        self, get: Callable[[Labelled, Axes], Value], query: Label, key: Label, along: Label
+    ) -> Labelled:
+        """Whether it shows anything `along` the keys of a query, or the queries of a key."""
+        others = tuple((x,) for x in sorted(self.labels(query, key) - {along}))
+        last = [(x,) for x in (query, key) if x == along or (x,) in others]
+        axes = (*(x for x in others if x not in last), *last)
+        found = ops.reduce(self.emit(get, query, key, axes), "or", [axes.index((along,))])
+        return Labelled(found, tuple(x for x in axes if x != (along,)))
 
 
 @dataclass(frozen=True)
@@ -157,7 +170,7 @@ class MaskReader:
                 return self.read(choice.flag, bool(shows[0]), depth)
             return Mask() if shows.all() else unknown
         if depth and (parts := self._conjuncts(x, negated)):
-            first, *rest = (self.read(*part, depth - 1) for part in parts)
+            first, *rest = (self.read(part.array, part.negated, depth - 1) for part in parts)
             return first & rest[0] if rest else first
         return self._band(x, negated) or unknown
 

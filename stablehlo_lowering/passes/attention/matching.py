@@ -34,9 +34,12 @@ from stablehlo_lowering.passes.attention.polynomials import (
     product,
     reciprocal,
 )
+from stablehlo_lowering.passes.attention.precision import as_scaling
 from stablehlo_lowering.passes.attention.regions import Region
 
 _MOST_MEMBERS, _MOST_TERMS, _DEPTH = 200, 16, 12
+# A constant factor on the weights comes afterwards, so it must not be what keeps them in range.
+_LARGEST_COEFFICIENT = 2**10
 _ARITHMETIC: dict[str, Callable[..., Polynomial | None]] = {
     "convert": lambda x: x,
     "negate": operator.neg,
@@ -54,6 +57,9 @@ class Role(Enum):
     QUERY_GRADIENT = auto()
     KEY_GRADIENT = auto()
     VALUE_GRADIENT = auto()
+
+
+SCORE_GRADIENTS = (Role.QUERY_GRADIENT, Role.KEY_GRADIENT)  # Those that come from dS.
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,12 @@ class Attention:
     logits: Logits
     saved_max: Labelled | None
     outputs: tuple[Output, ...]
+
+    @property
+    def shares_statistics(self) -> bool:
+        """Whether the program hands in a row's maximum or sum, or takes one out."""
+        is_taken = any(x.role in (Role.ROW_MAX, Role.ROW_SUM) for x in self.outputs)
+        return is_taken or any(x.saved_sum is not None for x in self.outputs)
 
 
 # The unknowns of the polynomials. Beside these, a `Mask` is 1 where it shows a key and 0 elsewhere,
@@ -125,6 +137,7 @@ class _Matcher:
         self._region = region
         self._masks = MaskReader(region.query, region.key)
         self._known: dict[Labelled, Polynomial] = {}
+        self._divides_by_zero = False  # In a row that is wholly masked.
         self._query, self._key = self._by_side(region.operands[region.scores.op])
         self._query_labels, self._key_labels = map(self._outer_labels, (self._query, self._key))
         if self._key_labels - self._query_labels != {region.key}:
@@ -171,7 +184,8 @@ class _Matcher:
         operands = self._region.operands.get(x.op, []) if x.value.op else []
         rest = [y for y in operands if as_number(y) != float("-inf")]
         if len(rest) == 1 and x.name in ("maximum", "convert") and x.value.dtype in FLOATS:
-            return self._maximised(rest[0])
+            logits = self._maximised(rest[0])
+            return logits and logits.held_in(x.value.dtype)
         if self._reduces_keys(x, "maximum"):
             return read_logits(operands[0], self._region)
         return None
@@ -208,7 +222,13 @@ class _Matcher:
                     mask = self._masks.read(operands[0], negated=kept == 2)
                     return Polynomial.unknown(mask) * self._polynomial(operands[kept], depth - 1)
         if x.name in _ARITHMETIC and (is_member or region.key in x.labels or x.name == "negate"):
-            return _ARITHMETIC[x.name](*(self._polynomial(y, depth - 1) for y in operands))
+            terms = [self._polynomial(y, depth - 1) for y in operands]
+            if x.name == "divide":
+                divisors = [y for monomial in terms[1] for y, _ in monomial]
+                if any(isinstance(y, Mask) for y in divisors):
+                    return None
+                self._divides_by_zero |= _Symbol.ROW_IS_SHOWN in divisors
+            return _ARITHMETIC[x.name](*terms)
         if not is_member:
             if x.name == DOT and set(x.labels) == set(region.scores.labels):
                 return self._weight_gradient(*self._by_side(operands))
@@ -260,7 +280,8 @@ class _Matcher:
 
     def _escape(self, x: Labelled) -> Output:
         for role, unknown in (Role.ROW_MAX, _Symbol.MAX), (Role.ROW_SUM, _SUM):
-            if self._polynomial(x) == Polynomial.unknown(unknown) and self._saved_max is None:
+            is_own = self._saved_max is None and not self._divides_by_zero
+            if is_own and self._polynomial(x) == Polynomial.unknown(unknown):
                 return Output(x, role)
         raise UnknownFormError("its weights, or the gradient of its bias, are used elsewhere")
 
@@ -270,10 +291,34 @@ class _Matcher:
         if x.name != DOT or len(inside) != 1:
             raise UnknownFormError("its bias has a gradient, or its weights are used elsewhere")
         (other,) = (y for y in operands if y not in inside)
+        output = self._product(x, inside[0], other)
+        # Polynomials take 0 times NaN for 0, and 0 / 0 for 1. Only a select is sure to give 0.
+        is_infinite = not self._logits.has_finite_fill
+        may_be_nan = self._divides_by_zero or (output.skips_empty_rows and is_infinite)
+        if may_be_nan and not self._zero_outside(inside[0]).implies(self._logits.mask):
+            raise UnknownFormError("it multiplies or divides by 0 in rows that are wholly masked")
+        return output
+
+    def _zero_outside(self, x: Labelled) -> Mask:
+        """The keys to which the last selects confine `x`, whatever they select from."""
+        x = source(x)
+        operands = self._region.operands.get(x.op, []) if x.value.op else []
+        if x.name == "select":
+            for kept, zero in (1, 2), (2, 1):
+                if as_number(operands[zero]) == 0:
+                    mask = self._masks.read(operands[0], negated=kept == 2)
+                    return mask & self._zero_outside(operands[kept])
+        elif x.name in ("convert", "negate") and operands:
+            return self._zero_outside(operands[0])
+        elif scaling := as_scaling(x):
+            return self._zero_outside(scaling[0])
+        return Mask()
+
+    def _product(self, x: Labelled, scores: Labelled, other: Labelled) -> Output:
         sides = self._outer_labels(other), self._outer_labels(x)
         sums_keys = sides == (self._key_labels, self._query_labels)
         sums_queries = sides == (self._query_labels, self._key_labels)
-        terms, other = self._polynomial(inside[0]), _operand(other)
+        terms, other = self._polynomial(scores), _operand(other)
         if weights := self._weights(x, terms):
             if sums_keys and weights.saved_sum is None:
                 return replace(weights, value=other, width=_width(x))
@@ -293,6 +338,8 @@ class _Matcher:
         ((monomial, coefficient),) = terms.items()
         divisors = list(reciprocal(monomial - _E - _SHOWN))
         if not monomial >= _E or len(divisors) != 1 or divisors[0][1] != 1:
+            return None
+        if not 1 / _LARGEST_COEFFICIENT <= abs(coefficient) <= _LARGEST_COEFFICIENT:
             return None
         total, output = divisors[0][0], Output(x, Role.OUTPUT, coefficient, monomial >= _SHOWN)
         if total == _SUM:

@@ -7,13 +7,12 @@ may have no key at all. JAX then weighs all keys alike, so such a query visits t
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from stablehlo_lowering.ir import ops
-from stablehlo_lowering.ir.dtypes import BOOL, F32, I32
+from stablehlo_lowering.ir.dtypes import F32, I32
 from stablehlo_lowering.ir.graph import Value, full
 from stablehlo_lowering.ir.sizes import ceil_divide
 from stablehlo_lowering.passes.attention.axes import Axes, Label, Labelled, arranged, size_of
@@ -31,8 +30,7 @@ class _Run(NamedTuple):
 def arrays_of(logits: Logits) -> list[Labelled]:
     """What `emit_ranges` reads."""
     arrays = [x.array for x in logits.mask.conditions]
-    has_finite_fill = not logits.fills <= {-math.inf}
-    return [*arrays, logits.bias] if logits.bias is not None and has_finite_fill else arrays
+    return [*arrays, logits.bias] if logits.bias is not None and logits.has_finite_fill else arrays
 
 
 def outer_labels(logits: Logits, region: Region) -> tuple[Label, ...]:
@@ -82,10 +80,9 @@ def _runs(logits: Logits, region: Region, values: Mapping[Value, Value]) -> tupl
     first = (positions + max(mask.lowest, -query.size)).maximum(0)
     stop = (positions + min(mask.highest + 1, key.size)).minimum(key.size)
     flags: list[Value] = []
-    for array, is_negated in mask.conditions:
-        holds, own = by_rows(array)
-        holds = ops.convert(holds, BOOL)
-        run, is_solid = _hull(~holds if is_negated else holds)
+    for condition in mask.conditions:
+        elements, own = by_rows(condition.array)
+        run, is_solid = _hull(condition.holds(elements))
         low, high, is_solid = (arranged(Labelled(x, own), axes) for x in (*run, is_solid))
         first, stop, flags = first.maximum(low), stop.minimum(high), [*flags, is_solid]
     sees_a_key = functools.reduce(operator.and_, flags, first < stop)
@@ -94,7 +91,7 @@ def _runs(logits: Logits, region: Region, values: Mapping[Value, Value]) -> tupl
     if logits.bias in arrays_of(logits):  # A huge bias may outweigh the mask's fill.
         bias, own = by_rows(logits.bias)
         largest = ops.reduce(ops.apply("abs", ops.convert(bias, F32)), "maximum", [len(own)])
-        limit = -max(logits.fills) / (4 * abs(logits.bias_scale))
+        limit = -max(fill.value for fill in logits.fills) / (4 * abs(logits.bias_scale))
         sees_a_key &= arranged(Labelled(largest < limit, own), axes)
     return _Run(ops.select(sees_a_key, first, 0), ops.select(sees_a_key, stop, key.size)), unmasked
 

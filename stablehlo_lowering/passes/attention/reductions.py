@@ -4,20 +4,23 @@ Arithmetic on rows stays in the graph, between the sweeps. Nothing here needs to
 attention, or which derivative, it has before it. Three rewrites bring the usual ones down to one
 sweep forward and two backward:
 
-- Factors that are constant along the swept axis, such as 1 / sum(E), are applied afterwards.
-- sum(X * (A B')) in a row is the inner product of A and X B, which the forward pass has made.
+- Factors that are constant along the swept axis, such as 1 / sum(E), are applied afterwards, if
+  what is left has an E, which is at most 1, and is not rounded to float16.
+- sum(X * (A B')) in a row is the inner product of A and X B, if the forward pass has made that.
 - Sums that are proportional to E = exp(logits - max) run in the sweep that finds the maximum.
 """
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stablehlo_lowering.ir.dtypes import F32, DType
+from stablehlo_lowering.ir.dtypes import F16, F32, DType
 from stablehlo_lowering.ir.graph import Value
 from stablehlo_lowering.passes.attention.axes import (
     DOT,
@@ -29,11 +32,17 @@ from stablehlo_lowering.passes.attention.axes import (
     reduction_of,
     source,
 )
-from stablehlo_lowering.passes.attention.factoring import Factors, ancestors, is_proportional
+from stablehlo_lowering.passes.attention.factoring import (
+    Factors,
+    ancestors,
+    is_proportional,
+    ungated,
+)
 from stablehlo_lowering.passes.attention.logits import FLOATS, UnknownFormError
-from stablehlo_lowering.passes.attention.masks import as_number
-from stablehlo_lowering.passes.attention.regions import Region
-from stablehlo_lowering.passes.attention.terms import Array, Product, TermReader, matrix
+from stablehlo_lowering.passes.attention.masks import Mask, as_number
+from stablehlo_lowering.passes.attention.precision import factor_dtype
+from stablehlo_lowering.passes.attention.regions import Region, Users
+from stablehlo_lowering.passes.attention.terms import Array, Product, Scaled, TermReader, matrix
 
 _MOST_MATRICES = 2  # In one sweep, whose sums must fit the cube's accumulator.
 
@@ -51,7 +60,7 @@ class Reduction(NamedTuple):
 class Result:
     """`array` is `scale` times its reduction and `factors`, over whichever axes it lacks.
 
-    If `is_gated`, a reduction of 0 stays 0 whatever the factors are.
+    Where the `gate` shows nothing along the swept axis, it is 0 whatever the factors are.
     """
 
     array: Labelled
@@ -59,7 +68,7 @@ class Result:
     kind: str
     scale: float = 1.0
     factors: tuple[Array, ...] = ()
-    is_gated: bool = False
+    gate: Mask = Mask()  # noqa: RUF009
 
 
 class Group(NamedTuple):
@@ -69,7 +78,7 @@ class Group(NamedTuple):
     shift: Value | None
 
 
-def read_results(region: Region, reader: TermReader) -> list[Result]:
+def read_results(region: Region, users: Users, reader: TermReader) -> list[Result]:
     members = [Labelled(*x) for x in region.members.items()]
     if not all(set(x.labels) <= set(reader.labels) for x in members if region.key in x.labels):
         raise UnknownFormError("its scores are split or repeated along other axes")
@@ -78,59 +87,120 @@ def read_results(region: Region, reader: TermReader) -> list[Result]:
     if any(x.name == REDUCE and reader.spans_scores(x) for x in map(source, members)):
         raise UnknownFormError("its bias has a gradient")
     ends, results = {x.value: x for x in region.ends}, []
-    ranks: dict[Value, int] = {}
+    sorter = _Sorter(region, users, reader)
     for op, operands in region.operands.items():
         x = ends.get(op.result) or Labelled(op.result, region.members[op.result])
         if op.name in (DOT, REDUCE) and not reader.spans_scores(x):
             if any(map(reader.spans_scores, operands)):
-                results.append(_result(x, operands, region, reader, ranks))
+                results.append(sorter.result(x, operands))
     return results
 
 
-def _result(
-    x: Labelled,
-    operands: list[Labelled],
-    region: Region,
-    reader: TermReader,
-    ranks: dict[Value, int],
-) -> Result:
-    scores, other = sorted(operands, key=lambda y: not reader.spans_scores(y))
-    kind = "add" if x.name == DOT else reduction_of(x.op)
-    if set(scores.labels) != set(region.scores.labels) or x.value.dtype not in FLOATS:
-        raise UnknownFormError("its scores are split or repeated along other axes")
-    kept, swept = (
-        (region.key, region.query) if region.key in x.labels else (region.query, region.key)
-    )
-    if kind == "maximum":
-        return Result(x, Reduction(kept, reader.exact(scores), kind), kind)
-    if kind != "add":
-        raise UnknownFormError("it reduces its scores to other than sums and maxima")
+class _Sorter:
+    def __init__(self, region: Region, users: Users, reader: TermReader) -> None:
+        self._region, self._users, self._reader = region, users, reader
+        self._ranks: dict[Value, int] = {}
+        self._products: dict[tuple[Value, Labelled], Reduction] = {}  # By `_likeness`, and matrix.
 
-    term, scale = reader.read(scores)
-    parts = Factors.of(term)
-    leaves = reader.leaves
-    outside = parts.take(
-        lambda y: isinstance(leaf := leaves.get(y), Array) and swept not in leaf.array.labels
-    )
-    factors = [leaf for y in outside if isinstance(leaf := leaves[y], Array)]
-    by: str | Labelled = "add"
-    dtype = F32
-    if x.name == DOT:
+    def result(self, x: Labelled, operands: list[Labelled]) -> Result:
+        region, reader = self._region, self._reader
+        scores, other = sorted(operands, key=lambda y: not reader.spans_scores(y))
+        kind = "add" if x.name == DOT else reduction_of(x.op)
+        if set(scores.labels) != set(region.scores.labels) or x.value.dtype not in FLOATS:
+            raise UnknownFormError("its scores are split or repeated along other axes")
+        kept, swept = (
+            (region.key, region.query) if region.key in x.labels else (region.query, region.key)
+        )
+        if kind == "maximum":
+            return Result(x, Reduction(kept, reader.exact(scores), kind), kind)
+        if kind != "add":
+            raise UnknownFormError("it reduces its scores to other than sums and maxima")
+        if x.name != DOT:
+            term = reader.read(scores)
+            return self._as_inner_product(x, term, kept, swept) or self._sum(x, term, kept, swept)
+
         by = matrix(other, region)
         if swept not in by.labels or sum(label.axis == OTHER for label in x.labels) != 1:
             raise UnknownFormError("its heads are not vectors")
-        # As in the vendor's operator, weights are f32 unless the program rounds them.
-        is_gradient = by in (matrix(y, region) for y in region.operands[region.scores.op])
-        is_rounded = source(scores, widenings=True).value.dtype == by.value.dtype
-        dtype = by.value.dtype if is_gradient or is_rounded else F32
-    elif products := [y for y in parts.factors if isinstance(leaves.get(_stored(y)), Product)]:
-        parts.factors.remove(products[0])
-        product = leaves[_stored(products[0])]
+        dtype = factor_dtype(x, region, self._users)
+        result = self._sum(x, reader.read(scores), kept, swept, by, dtype)
+        self._products[self._likeness(result.reduction.term), by] = result.reduction
+        return result
+
+    def _sum(
+        self,
+        x: Labelled,
+        term: Scaled,
+        kept: Label,
+        swept: Label,
+        by: str | Labelled = "add",
+        dtype: DType = F32,
+    ) -> Result:
+        if dtype == F16:  # It has no range to spare, so it takes just what the program rounds.
+            return Result(x, Reduction(kept, term.emit(), by, dtype), "add")
+        parts = Factors.of(term.value)
+        gate, factors = gate_of(parts.gates, self._reader), []
+        if gate is not None and any(map(self._is_bounded_exponential, parts.factors)):
+            factors = self._take_constant(parts, swept)
+        reduction = Reduction(kept, parts.emit(self._ranks), by, dtype)
+        gate = gate if gate is not None and factors else Mask()
+        return Result(x, reduction, "add", term.scale, tuple(factors), gate)
+
+    def _as_inner_product(
+        self, x: Labelled, term: Scaled, kept: Label, swept: Label
+    ) -> Result | None:
+        parts, leaves = Factors.of(term.value, inner_gates=True), self._reader.leaves
+        products = parts.take(lambda y: isinstance(leaves.get(_stored(y)), Product))
+        if len(products) != 1 or ungated(term.value)[0]:
+            return None
+        product, factors = leaves[_stored(products[0])], self._take_constant(parts, swept)
         assert isinstance(product, Product)
-        beside, by = product if kept == region.query else product[::-1]
-        factors, dtype = [*factors, Array(beside)], product.dtype
-    reduction = Reduction(kept, parts.emit(ranks), by, dtype)
-    return Result(x, reduction, kind, scale, tuple(factors), bool(parts.gates and factors))
+        beside, by = product if kept == self._region.query else product[::-1]
+        if (reduction := self._products.get((parts.emit(self._ranks), by))) is None:
+            return None
+        return Result(x, reduction, "add", term.scale, (*factors, Array(beside)))
+
+    def _likeness(self, term: Value) -> Value:
+        return Factors.of(term, inner_gates=True).emit(self._ranks)
+
+    def _take_constant(self, parts: Factors, swept: Label) -> list[Array]:
+        leaves = self._reader.leaves
+        taken = parts.take(
+            lambda x: isinstance(leaf := leaves.get(x), Array) and swept not in leaf.array.labels
+        )
+        return [leaf for x in taken if isinstance(leaf := leaves[x], Array)]
+
+    def _is_bounded_exponential(self, term: Value) -> bool:
+        """Whether it is exp(logits - max(logits)), or 0 in places."""
+        shifted = _shifted(ungated(term)[1], self._reader)
+        if shifted is None or shifted.peak.name != REDUCE:
+            return False
+        operands = self._region.operands.get(shifted.peak.op)
+        is_maximum = operands is not None and reduction_of(shifted.peak.op) == "maximum"
+        return bool(operands and is_maximum and self._reader.exact(operands[0]) is shifted.logits)
+
+
+def gate_of(gates: Sequence[Value], reader: TermReader) -> Mask | None:
+    """The mask that they make together, unless it depends on the scores."""
+    if not all(x in reader.gates for x in gates):
+        return None
+    return functools.reduce(operator.and_, (reader.gates[x] for x in gates), Mask())
+
+
+class _Shifted(NamedTuple):
+    """The parts of exp(logits - shift), where the shift is a leaf that stands for `peak`."""
+
+    logits: Value
+    shift: Value
+    peak: Labelled
+
+
+def _shifted(term: Value, reader: TermReader) -> _Shifted | None:
+    if (op := term.made_by("exponential")) and (difference := op.operands[0].made_by("subtract")):
+        logits, shift = difference.operands
+        if isinstance(leaf := reader.leaves.get(shift), Array) and not leaf.is_inverted:
+            return _Shifted(logits, shift, _unguarded(leaf.array))
+    return None
 
 
 def _stored(term: Value) -> Value:
@@ -190,18 +260,14 @@ def _peaks(
     term: Value, reader: TermReader, results: Mapping[Value, Result]
 ) -> list[tuple[Reduction, Value]]:
     """The maximum and its leaf, if `term` is proportional to exp(logits - max(logits))."""
-    found = []
-    for x in ancestors(term):
-        if (op := x.made_by("exponential")) and (difference := op.operands[0].made_by("subtract")):
-            logits, shift = difference.operands
-            leaf = reader.leaves.get(shift)
-            if isinstance(leaf, Array) and not leaf.is_inverted:
-                array = _unguarded(leaf.array)
-                peak = results.get(array.value)
-                if peak and peak.array == array and peak.reduction[1:3] == (logits, "maximum"):
-                    is_by_rows = len(array.labels) + 1 == len(reader.labels)
-                    if is_by_rows and is_proportional(term, x, shift):
-                        found.append((peak.reduction, shift))
+    found, (gates, inner) = [], ungated(term)
+    for x in ancestors(inner) if gate_of(gates, reader) is not None else ():
+        if (shifted := _shifted(x, reader)) and (peak := results.get(shifted.peak.value)):
+            is_own = peak.reduction[1:3] == (shifted.logits, "maximum")
+            is_by_rows = len(shifted.peak.labels) + 1 == len(reader.labels)
+            if is_own and is_by_rows and peak.array == shifted.peak:
+                if is_proportional(inner, x, shifted.shift):
+                    found.append((peak.reduction, shifted.shift))
     return found
 
 

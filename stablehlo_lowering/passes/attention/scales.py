@@ -5,24 +5,21 @@ That saves a pass over the queries, and another over their gradient.
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
-from stablehlo_lowering.passes.attention.axes import (
-    Labelled,
-    is_view,
-    label_through,
-    operands_of,
-    source,
-)
-from stablehlo_lowering.passes.attention.masks import as_number
+from stablehlo_lowering.passes.attention.axes import is_view, source
 from stablehlo_lowering.passes.attention.matching import Attention, Output, Role
+from stablehlo_lowering.passes.attention.precision import as_scaling, sole_user
 from stablehlo_lowering.passes.attention.regions import Users
+
+# The usual scale is one over the root of a head's width. Others may be what keeps scores in range.
+_SMALLEST_SCALE = 1 / 32
 
 
 def with_scales_folded(attention: Attention, users: Users) -> Attention:
-    scaling = _as_scaling(attention.query)
-    if scaling is None:
+    scaling = as_scaling(attention.query)
+    # Statistics from elsewhere belong to the queries as the program rounded them.
+    if scaling is None or not _SMALLEST_SCALE <= scaling[1] <= 1 or attention.shares_statistics:
         return attention
     query, factor = scaling
 
@@ -36,26 +33,10 @@ def with_scales_folded(attention: Attention, users: Users) -> Attention:
     return replace(attention, query=source(query), logits=logits, outputs=outputs)
 
 
-def _as_scaling(x: Labelled) -> tuple[Labelled, float] | None:
-    """An array and a positive number, if `x` is their product."""
-    if x.name not in ("multiply", "divide"):
-        return None
-    a, b = operands_of(x) or []
-    for array, other in [(a, b), (b, a)] if x.name == "multiply" else [(a, b)]:
-        if (number := as_number(other)) is not None and 0 < number < math.inf:
-            return array, number if x.name == "multiply" else 1 / number
-    return None
-
-
 def _with_next_scaling(output: Output, users: Users) -> Output:
-    x = output.array
-    while len(users[x.value]) == 1 and (user := users[x.value][0]) is not None:
-        labelled = label_through(user, {x.value: x.axes})
-        if labelled is None or set(labelled[-1].labels) != set(x.labels):
-            break
-        x = labelled[-1]
-        if (scaling := _as_scaling(x)) is not None:
-            return replace(output, array=x, coefficient=output.coefficient * scaling[1])
-        if not is_view(user):
-            break
-    return output
+    x = sole_user(output.array, users)
+    while x is not None and is_view(x.op):
+        x = sole_user(x, users)
+    if x is None or set(x.labels) != set(output.array.labels) or not (scaling := as_scaling(x)):
+        return output
+    return replace(output, array=x, coefficient=output.coefficient * scaling[1])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 
 from stablehlo_lowering.ir import ops
@@ -15,6 +16,7 @@ from stablehlo_lowering.ir.target import Target
 from stablehlo_lowering.passes.attention import ranges
 from stablehlo_lowering.passes.attention.axes import (
     OTHER,
+    Axes,
     Label,
     Labelled,
     arranged,
@@ -23,9 +25,8 @@ from stablehlo_lowering.passes.attention.axes import (
     source,
 )
 from stablehlo_lowering.passes.attention.blocks import BLOCK_BYTES
-from stablehlo_lowering.passes.attention.factoring import ancestors, copier, vanishing
+from stablehlo_lowering.passes.attention.factoring import ancestors, copier, ungated, vanishing
 from stablehlo_lowering.passes.attention.logits import (
-    HIDDEN,
     Logits,
     UnknownFormError,
     read_logits,
@@ -36,10 +37,11 @@ from stablehlo_lowering.passes.attention.reductions import (
     Group,
     Reduction,
     Result,
+    gate_of,
     grouped,
     read_results,
 )
-from stablehlo_lowering.passes.attention.regions import Region
+from stablehlo_lowering.passes.attention.regions import Region, Users
 from stablehlo_lowering.passes.attention.substitution import Substitute
 from stablehlo_lowering.passes.attention.sweep_sizes import choose_tile, effort_of
 from stablehlo_lowering.passes.attention.terms import (
@@ -57,7 +59,9 @@ _LONGEST = 1 << 24  # Positions are floats.
 _MOST_MEMBERS, _MOST_OPERATIONS, _MOST_PRODUCTS = 200, 120, 4
 
 
-def in_sweeps(region: Region, stages: Mapping[Value, int], target: Target) -> list[Substitute]:
+def in_sweeps(
+    region: Region, users: Users, stages: Mapping[Value, int], target: Target
+) -> list[Substitute]:
     """Raises `UnknownFormError` if the kernel cannot take the region."""
     shorter, longer = sorted((region.query.size, region.key.size))
     if shorter <= ir.SHORTEST_STEP or longer >= _LONGEST or len(region.members) > _MOST_MEMBERS:
@@ -66,7 +70,7 @@ def in_sweeps(region: Region, stages: Mapping[Value, int], target: Target) -> li
 
     def plan() -> list[Value]:
         reader = TermReader(region)
-        results = read_results(region, reader)
+        results = read_results(region, users, reader)
         hiding = _Hiding(region, reader)
         launch = functools.cache(lambda group: _Launch(group, region, reader, hiding, target))
         groups = grouped(results, region, reader, stages)
@@ -84,14 +88,15 @@ def _substitute(result: Result, launch: _Launch) -> Substitute:
         for factor in result.factors:
             value *= arranged(_floats(factor, values), axes)
         value = value if result.scale == 1 else value * result.scale
-        value = ops.select(total.eq(0), 0, value) if result.is_gated else value
+        value = launch.gated(Labelled(value, axes), result.gate, values)
         wanted = result.array
         if dropped := [i for i, (label,) in enumerate(axes) if label not in wanted.labels]:
             value = ops.reduce(value, result.kind, dropped)
         axes = tuple(x for x in axes if x[0] in wanted.labels)
         return [ops.convert(arranged(Labelled(value, axes), wanted.axes), wanted.value.dtype)]
 
-    needs = [x.value for x in (*launch.arrays, *(y.array for y in result.factors))]
+    arrays = (x.array for x in (*result.factors, *result.gate.conditions))
+    needs = [x.value for x in (*launch.arrays, *arrays)]
     return Substitute(needs, [result.array.value], emit, result.array.op.location)
 
 
@@ -133,7 +138,7 @@ def _masked(x: Labelled, region: Region) -> Logits:
     except UnknownFormError:
         return Logits()
     is_known = all(set(y.labels) <= set(region.scores.labels) for y in ranges.arrays_of(logits))
-    return logits if is_known and all(fill <= HIDDEN for fill in logits.fills) else Logits()
+    return logits if is_known and logits.fills_hide else Logits()
 
 
 class _Launch:
@@ -145,6 +150,11 @@ class _Launch:
         self._swept = region.key if self._kept == region.query else region.query
         self._outer = tuple(x for x in region.scores.labels if x not in (region.query, region.key))
         self._logits, self._skips = hiding.logits, all(map(hiding.hides, group.reductions))
+
+        self._gates = {
+            x: gate_of(ungated(x.term)[0], reader) or Mask()
+            for x in (group.reductions[1:] if group.shift is not None else ())
+        }
 
         terms = [x.term for x in group.reductions]
         used = ancestors(*terms)
@@ -169,7 +179,9 @@ class _Launch:
     def arrays(self) -> list[Labelled]:
         leaves = [x.array for x in self._inputs.values() if isinstance(x, Array)]
         factors = [x for product in self._products for x in product]
-        return [*leaves, *factors, *self._matrices.values(), *ranges.arrays_of(self._logits)]
+        masks = [x.array for gate in self._gates.values() for x in gate.conditions]
+        masks += ranges.arrays_of(self._logits)
+        return [*leaves, *factors, *self._matrices.values(), *masks]
 
     def _graph(self, terms: Sequence[Value], true: Sequence[Value]) -> Graph:
         leaves = [*self._inputs, self._group.shift or Value(Type((), F32))]
@@ -238,8 +250,32 @@ class _Launch:
         types = [Type((size_of(self._outer), tiles * rows, n), F32) for n in widths]
         types += self._scratch(sweep)
         effort = effort_of(sweep, operands, types, self._reach())
+        if sweep.is_online:
+            size = _CUBE_SIDE * _WIDEST_HEAD
+            operands += (full((size,), 0, x.dtype) for x in self._matrices)
         results = ops.call_kernel("attention", operands, types, effort, sweep=sweep)
-        return {x: self._total(x, y) for x, y in zip(self._group.reductions, results, strict=False)}
+        totals = {
+            x: self._total(x, y) for x, y in zip(self._group.reductions, results, strict=False)
+        }
+        peak = totals[self._group.reductions[0]]
+        for x, gate in self._gates.items():
+            # The kernel gives 0 where the maximum is minus infinity, and the program gives NaN.
+            total, axes = totals[x]
+            total = ops.select(arranged(peak, axes).eq(-math.inf), math.nan, total)
+            totals[x] = Labelled(self.gated(Labelled(total, axes), gate, values), axes)
+        return totals
+
+    def gated(self, total: Labelled, gate: Mask, values: Mapping[Value, Value]) -> Value:
+        """Gives 0 wherever the `gate` let nothing into the `total`."""
+        query, key = self._region.query, self._region.key
+        if gate == Mask() or (self._kept == query and gate.leaves_no_row_empty(query, key)):
+            return total.value
+
+        def get(x: Labelled, axes: Axes) -> Value:
+            return arranged(x._replace(value=values[x.value]), axes)
+
+        is_open = arranged(gate.shows_any(get, query, key, self._swept), total.axes)
+        return ops.select(is_open, total.value, 0)
 
     def _reach(self) -> tuple[float, float]:
         """The band that it is known to keep to, as places on the swept axis less the kept one."""

@@ -15,6 +15,7 @@ from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.definitions import ELEMENTWISE
 from stablehlo_lowering.ir.dtypes import BOOL, F32, I32, DType
 from stablehlo_lowering.ir.graph import Type, Value, emit, full
+from stablehlo_lowering.passes.attention.approximations import bears_absolute_error
 from stablehlo_lowering.passes.attention.axes import (
     DOT,
     IOTA,
@@ -108,6 +109,7 @@ class TermReader:
         self.labels = region.scores.labels
         self.leaves: dict[Value, Leaf] = {}
         self.masks: dict[Value, Mask] = {}  # The parts of masks, each as a term.
+        self.gates: dict[Value, Mask] = {}  # Whole masks that the scores have no part in.
         self._is_narrow = all(
             matrix(x, region).value.dtype != F32 for x in region.operands[region.scores.op]
         )
@@ -176,7 +178,7 @@ class TermReader:
         if x.name == "select":
             return self._select(*operands)
         if all(y.value.dtype in FLOATS for y in (x, *operands)):
-            if (result := self._arithmetic(x.name, operands)) is not None:
+            if (result := self._arithmetic(x, operands)) is not None:
                 return result
         read = self.exact if x.name == "compare" else lambda y: self.read(y).emit()
         terms, dtype = [*map(read, operands)], _computed_type(x)
@@ -184,9 +186,9 @@ class TermReader:
             return Scaled(ops.convert(terms[0], dtype))
         return Scaled(emit(x.name, terms, Type((), dtype), **x.op.attrs))
 
-    def _arithmetic(self, name: str, operands: list[Labelled]) -> Scaled | None:
+    def _arithmetic(self, x: Labelled, operands: list[Labelled]) -> Scaled | None:
         a, *rest = map(self.read, operands)
-        match name:
+        match x.name:
             case "convert":
                 return a
             case "negate":
@@ -201,8 +203,7 @@ class TermReader:
                 return Scaled(self.exact(operands[0]) - rest[0].emit())
             case "subtract":
                 return _plus(a, rest[0]._replace(scale=-rest[0].scale))
-            case "tanh" if self._is_narrow:
-                # Half the work. It errs by 2e-7, however small it is, which a logit can bear.
+            case "tanh" if self._is_narrow and bears_absolute_error(x.value, self._region):
                 power = ops.apply("exponential", Scaled(a.value, 2 * a.scale).emit())
                 return Scaled(2 / (power + 1) + -1, -1)
         return None
@@ -238,7 +239,10 @@ class TermReader:
             holds = holds if holds.dtype == BOOL else holds.ne(0)
             parts[~holds if condition.negated else holds] = Mask(conditions=(condition,))
         self.masks |= parts
-        return functools.reduce(operator.and_, parts) if parts else full((), True, BOOL)
+        shown = functools.reduce(operator.and_, parts) if parts else full((), True, BOOL)
+        if not any(x.array.value in self._region.members for x in mask.conditions):
+            self.gates[shown] = mask
+        return shown
 
 
 def is_shift(x: Labelled, region: Region) -> bool:

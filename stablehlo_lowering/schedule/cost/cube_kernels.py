@@ -18,7 +18,7 @@ def cube_kernel_timing(effort: CubeEffort, target: Target) -> Timing:
     cores, clock = min(effort.tasks, target.cube_cores), target.chip.clock_hz
     exchanged = effort.products + effort.factors
     loading = (
-        effort.read / effort.steps + effort.reloaded + effort.factors
+        effort.read / max(effort.steps, 1) + effort.reloaded + effort.factors
     ) / _LOAD_BYTES_PER_SECOND
     storing = effort.products / _STORE_BYTES_PER_SECOND
     multiplying = effort.multiply_adds / _MULTIPLY_ADDS_IN_A_CYCLE / clock

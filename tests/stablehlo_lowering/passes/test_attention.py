@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from attention_forms import FUSED, GENERATED, IN_BLOCKS, by_hand, scanned, with_gradients
+from attention_forms import FUSED, GENERATED, IN_BLOCKS, attend, by_hand, scanned, with_gradients
 from compiled_programs import normal, program_of
 from cpu_oracle import run_on
+from jax.sharding import AxisType, Mesh
 
 from ascend_simulator.profile import profile
 from stablehlo_lowering import pipeline
@@ -23,7 +24,6 @@ from stablehlo_lowering.ir.graph import Type, full, trace
 from stablehlo_lowering.ir.target import Target
 from stablehlo_lowering.passes import attention
 from stablehlo_lowering.passes.attention import terms
-from tests import random_attention
 
 SHAPE = (2, 80, 4, 16)
 LENGTHS = np.int32([57, 0])  # Every row of the second sequence is wholly masked.
@@ -95,10 +95,6 @@ def test_generated_kernels_read_no_lanes(name):
         inputs = {graph.parameters[0]: k.iota(32).to("f32")}
         _evaluator(k, inputs, set(), (32, 32))(graph.results[0])
         assert not [line for line in k.writer.lines if "tensor.extract " in line]
-
-
-def test_a_random_form_in_generated_kernels():
-    random_attention.check(1)
 
 
 def test_a_soft_cap_takes_three_sweeps_that_skip_hidden_tiles():
@@ -184,13 +180,55 @@ def test_dropout_under_scan(remarks, disable):
 
 
 @pytest.mark.parametrize("devices", [1, 2])
-def test_scan_of_flax_layers_stacks_no_scores(devices, remarks):
+@pytest.mark.parametrize("layer", ["flax_padded", "grouped_causal"])
+def test_a_scan_of_layers_stacks_no_scores(layer, devices, remarks):
     rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices("npu")[:devices], "x"), jax.P("x"))
     arrays = [jax.ShapeDtypeStruct((2, 8192, 4, 64), jnp.bfloat16, sharding=rows)] * 3
-    step = jax.jit(with_gradients(scanned(FUSED["flax_padded"])))
+    step = jax.jit(with_gradients(scanned(FUSED[layer])))
     memory = step.lower(*arrays, LENGTHS).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 4 * 8192**2 * 2 / devices  # Half of one layer's scores.
     assert ["fused" in remark for remark in remarks] == [True, True]
+
+
+def causal_loss(q, k, v):
+    return jnp.sin(FUSED["grouped_causal"](q, k, v, None)).sum()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda q, k, v, _: jax.jvp(lambda q: jax.grad(causal_loss)(q, k, v), (q,), (v,)),
+        lambda q, k, v, _: jax.grad(lambda q: (jax.grad(causal_loss, 1)(q, k, v) ** 2).sum())(q),
+    ],
+)
+def test_second_derivatives(function, remarks):
+    check(function)
+    assert remarks
+
+
+@pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
+def test_sharding_by_batch_and_heads_gathers_nothing(how, remarks):
+    def layers(q, k, v):
+        return jax.lax.scan(lambda q, _: (attend(q, k, v, is_causal=True), None), q, length=2)[0]
+
+    def gradients(layers):
+        return jax.grad(lambda *xs: jnp.sin(layers(*xs)).sum(), (0, 1, 2))
+
+    arrays = normal(2, 80, 8, 16), *normal(2, 2, 80, 2, 16)
+    kinds = (AxisType.Explicit if how == "explicit" else AxisType.Auto,) * 2
+    mesh = Mesh(np.reshape(jax.devices("npu")[:4], (2, 2)), ("data", "model"), kinds)
+    spec = jax.P("data", None, "model")
+    sharded = jax.device_put(arrays, jax.NamedSharding(mesh, spec))
+    mapped = jax.shard_map(layers, mesh=mesh, in_specs=spec, out_specs=spec)
+    with jax.set_mesh(mesh):
+        step = jax.jit(gradients(mapped if how == "shard_map" else layers))
+        compiled = step.lower(*sharded).compile()
+    assert ["fused as FlashAttentionScore" in remark for remark in remarks] == [True, True]
+    assert "all_gather" not in compiled.as_text()
+    for got, want in zip(
+        compiled(*sharded), run_on("cpu", gradients(layers), *arrays), strict=True
+    ):
+        np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4)
 
 
 def test_cross_entropy_is_not_attention(remarks):
