@@ -228,6 +228,61 @@ def test_eig():
     assert_close(np.sort(values[0]), np.sort(np.linalg.eigvals(a[0])))
 
 
+def reducible(dtype, n=7):
+    """Rounding would move their eigenvalues far, if it mixed their diagonal blocks."""
+    random, rates = np.random.default_rng(1), np.linspace(1, 1.5, n)
+    chain = np.diag(-rates) + np.diag(9 * rates[:-1], -1)
+    dense = matrices(n, n, dtype=dtype)
+    graph = np.diag(rates) + 30 * np.tril(dense, -1) * (random.random((n, n)) < 0.6)
+    block = np.repeat([0, 1, 2, 3], [2, 1, n - 5, 2])
+    coupled = dense * np.select([block[:, None] == block, block[:, None] > block], [1, 100])
+    grading = np.geomspace(1e-3, 1e3, n)
+    kinds = [chain, chain.T, graph, np.eye(n, k=-1), coupled, coupled * grading / grading[:, None]]
+    orders = [random.permutation(n) for _ in kinds]
+    shuffled = [a[order][:, order] for a, order in zip(kinds, orders, strict=True)]
+    exact = [
+        np.concatenate(
+            [np.linalg.eigvals(np.complex128(a[block == i][:, block == i])) for i in range(4)]
+        )
+        for a in kinds
+    ]
+    return np.array([*kinds, *shuffled], dtype), np.array(exact * 2)
+
+
+def assert_same_sets(actual, expected):
+    distances = abs(actual[:, None] - expected[..., None])
+    assert_close([distances.min(1), distances.min(2)], 0)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+def test_eig_of_reducible_matrices(dtype):
+    a, exact = reducible(dtype)
+    values, left, right = on_npu(lax.linalg.eig, a)
+    assert_same_sets(values, exact)
+    np.testing.assert_array_equal(values[:2], np.linalg.eigvals(a[:2]))  # In LAPACK's order too.
+    size = abs(a).max((1, 2), keepdims=True)
+    assert_close((a @ right - right * values[:, None]) / size, 0)
+    assert_close((adjoint(left) @ a - values[..., None] * adjoint(left)) / size, 0)
+    assert_close(np.linalg.norm([left, right], axis=2), 1)
+
+
+def test_schur_form_of_reducible_matrices():
+    a, exact = (x[[0, 1, 2, 3, 4, 6, 7, 8, 9, 10]] for x in reducible(np.float32))  # Not graded.
+    t, z = on_npu(lax.linalg.schur, a)
+    assert_close(z @ t @ adjoint(z), a, atol=1e-6 * abs(a).max())
+    assert_orthonormal(z)
+    assert_same_sets(np.linalg.eigvals(np.float64(t)), exact)
+    np.testing.assert_array_equal([t[1], z[1]], [a[1], np.eye(7)])
+
+
+def test_eigenvectors_of_a_repeated_eigenvalue_have_length_one():
+    a = matrices(10, 7, 3) @ matrices(10, 3, 7)
+    a[:5] = matrices(5, 7, 7) * (np.arange(7) % 2)
+    values, left, right = on_npu(lax.linalg.eig, a)
+    assert_close(np.linalg.norm([left, right], axis=2), 1)
+    assert_close(a @ right, right * values[:, None])
+
+
 def test_roots_of_very_different_sizes():
     roots = np.geomspace(1e-3, 1e3, 7)
     (found,) = on_npu(functools.partial(jnp.roots, strip_zeros=False), np.float32(np.poly(roots)))

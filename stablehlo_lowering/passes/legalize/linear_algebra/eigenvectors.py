@@ -1,4 +1,4 @@
-"""`eig`: balance, find the Schur form, and substitute back for its eigenvectors."""
+"""`eig`: reorder, balance, find the Schur form, and substitute back for its eigenvectors."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from stablehlo_lowering.passes.legalize.linear_algebra.numbers import (
     times,
     tiny,
 )
+from stablehlo_lowering.passes.legalize.linear_algebra.reordering import Reordering
 from stablehlo_lowering.passes.legalize.linear_algebra.routine import routine
 from stablehlo_lowering.passes.legalize.planes import join, split
 
@@ -29,27 +30,32 @@ _BALANCING_ROUNDS = 48
 _WIDEST_STRETCH = 2.0**60
 
 
-@routine(tiles=6)
-def _balance(a: Value) -> list[Value]:
+@routine(tiles=7)
+def _balance(a: Value, block_numbers: Value) -> list[Value]:
     """D^-1 a D and the diagonal of D, whose powers of two make each row as large as its column.
 
-    That helps the eigenvalues and may harm the vectors, so it must shrink the matrix to be kept.
+    Only the blocks on the diagonal count, since they alone have a say in the eigenvalues. Balancing
+    helps those and may harm the vectors, so it must shrink a block to be kept.
     """
 
     def stretched(a: Value, d: Value) -> Value:
         return times(a, m.across(d, a.shape) / m.down(d, a.shape))
 
+    def within_blocks(x: Value) -> Value:
+        return m.only(m.down(block_numbers, a.shape).eq(m.across(block_numbers, a.shape)), x)
+
     def improve(_: Value, d: Value) -> list[Value]:
-        sizes = stretched(size(a), d)
+        sizes = stretched(own, d)
         rows, columns = m.total(sizes, 1), m.total(sizes, 0)
         # All move at once, so each goes only half the way.
         step = power_of_two_below(sqrt(sqrt(rows) / sqrt(columns)) * math.sqrt(2))
         d = ops.select(rows.minimum(columns) > 0, d * step, d)
         return [d.minimum(_WIDEST_STRETCH).maximum(1 / _WIDEST_STRETCH)]
 
-    (d,) = m.loop(0, _BALANCING_ROUNDS, improve, [m.filled(m.zeros(a.shape[0], real(a).dtype), 1)])
-    after, before = (m.total(m.total(x)) for x in (stretched(size(a), d), size(a)))
-    d = ops.select(after * 4 < before, d, 1)
+    own = within_blocks(size(a))
+    (d,) = m.loop(0, _BALANCING_ROUNDS, improve, [m.filled(m.zeros(a.shape[0], own.dtype), 1)])
+    surplus = m.total(stretched(own, d) * 4 - own, 1)
+    d = ops.select(m.total(within_blocks(m.down(surplus, a.shape))) < 0, d, 1)
     return [stretched(a, d), d]
 
 
@@ -83,14 +89,19 @@ def _with_real_symmetry(rows: Value, values: Value) -> Value:
     """A real matrix has real vectors for real values, and conjugate ones for each pair."""
     (re, im), side = split(rows), ops.broadcast(split(values).im, rows.shape, (0, 1))
     partners = conjugate(ops.pad(rows, 0, (0, 1, 0), (0, -1, 0)))
-    return ops.select(side < 0, partners, join(re, ops.select(side.eq(0), 0, im)))
+    rows = ops.select(side < 0, partners, join(re, ops.select(side.eq(0), 0, im)))
+    # At a repeated real value, the imaginary part that went may have been large.
+    lengths = sqrt(ops.reduce(squared(rows), "add", [2]))
+    return over(rows, ops.broadcast(lengths, rows.shape, (0, 1)))
 
 
 def eig(a: Value) -> list[Value]:
     """The values, and the left and the right vectors."""
     (batch, n, _), is_real = a.shape, not dtypes.is_complex(a.dtype)
     scale = blocks.Scale(a)
-    a, stretch = _balance(schur.finite_part(a, scale))
+    a = schur.finite_part(a, scale)
+    order = Reordering(a)
+    a, stretch = _balance(order.apply(a), order.block_numbers)
     balanced_scale = blocks.Scale(a)
     t, zh, is_found = schur.scaled_schur(balanced_scale.remove(a))
     if is_real:
@@ -105,5 +116,6 @@ def eig(a: Value) -> list[Value]:
     sides = [ops.reverse(left, [1]), right]
     if is_real:
         sides = [_with_real_symmetry(x, values) for x in sides]
-    results = [scale.restore(balanced_scale.restore(values)), *map(blocks.transposed, sides)]
+    vectors = [order.restore_rows(blocks.transposed(x)) for x in sides]
+    results = [scale.restore(balanced_scale.restore(values)), *vectors]
     return [nan_unless(is_found & scale.is_finite, x) for x in results]

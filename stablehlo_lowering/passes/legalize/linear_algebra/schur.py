@@ -26,6 +26,7 @@ from stablehlo_lowering.passes.legalize.linear_algebra.reflections import (
     reflect,
     reflection,
 )
+from stablehlo_lowering.passes.legalize.linear_algebra.reordering import Reordering
 from stablehlo_lowering.passes.legalize.linear_algebra.routine import routine
 from stablehlo_lowering.passes.legalize.planes import split
 
@@ -192,7 +193,8 @@ def finite_part(a: Value, scale: blocks.Scale) -> Value:
 
 def schur(a: Value) -> list[Value]:
     scale = blocks.Scale(a)
-    t, zh, is_found = scaled_schur(finite_part(a, scale))
-    return [
-        nan_unless(is_found & scale.is_finite, x) for x in (scale.restore(t), blocks.adjoint(zh))
-    ]
+    a = finite_part(a, scale)
+    order = Reordering(a)
+    t, zh, is_found = scaled_schur(order.apply(a))
+    results = scale.restore(t), order.restore_rows(blocks.adjoint(zh))
+    return [nan_unless(is_found & scale.is_finite, x) for x in results]
