@@ -51,10 +51,9 @@ def _lower_arithmetic(
         return emit_custom_call(f"{PLATFORM}.{name}", jax.typeof(xs[0]), *xs)
 
     # With symbolic shapes or several platforms, every function takes hidden arguments. That of a
-    # composite cannot, and XLA's partitioner would gather the operands of a custom call.
+    # composite cannot.
     is_static = not ctx.module_context.shape_poly_state.dim_vars
-    is_sharded = getattr(ctx.module_context.axis_context, "num_devices", 1) > 1
-    if name == "fmuladd" or (is_sharded and not is_static):
+    if name == "fmuladd":
         function = plain
     elif is_static:
         function = jax.lax.composite(plain, f"{PLATFORM}.{name}")

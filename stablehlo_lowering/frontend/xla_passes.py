@@ -32,7 +32,8 @@ _DECOMPOSE = (
 )
 # The trip through HLO brings back old operations such as stablehlo.dot.
 _CLEANUP = "builtin.module(func.func(stablehlo-legalize-deprecated-ops{fail-on-unused=false}))"
-_MARKS, _GUARD = "mhlo.frontend_attributes", "jax_npu_division_guard"
+MARKS = "mhlo.frontend_attributes"  # They stay on an operation through XLA's passes.
+_TEMPORARY = "jax_npu_temporary"
 _EMPTY = "func.func @main(%x: tensor<f32>) -> tensor<f32> { return %x : tensor<f32> }"
 
 # The hook sees every CPU compilation in the process; a unique name singles ours out.
@@ -41,13 +42,19 @@ _captured: dict[bytes, bytes] = {}
 _install_lock = threading.Lock()
 
 
+def decompose_composites(module: ir.Module) -> None:
+    """Must come before `run_passes`."""
+    with _install_lock:
+        _install_hook()
+    passmanager.PassManager.parse(_DECOMPOSE).run(module.operation)
+
+
 def run_passes(
     module: ir.Module, passes: Sequence[str], options: xla_client.CompileOptions
 ) -> bytes:
     """Returns a serialised `HloModuleProto`. Changes `options` and the module."""
     with _install_lock:
         _install_hook()
-    passmanager.PassManager.parse(_DECOMPOSE).run(module.operation)
     module.operation.walk(_guard_division)
     return _compile(module, passes, options)
 
@@ -60,15 +67,21 @@ def to_stablehlo(proto: bytes) -> ir.Module:
     return module
 
 
+def temporary_barrier(value: ir.Value) -> ir.Operation:
+    """Gives a copy of which XLA knows nothing. `to_stablehlo` takes the barrier out again."""
+    barrier = stablehlo.OptimizationBarrierOp([value]).operation
+    # With equal marks, two barriers on one value could be merged.
+    barrier.attributes[MARKS] = ir.DictAttr.get({_TEMPORARY: ir.StringAttr.get(uuid.uuid4().hex)})
+    return barrier
+
+
 def _guard_division(op: ir.Operation) -> ir.WalkResult:
     """Keeps XLA from folding an integer division, which by zero kills the process."""
     if op.name in ("stablehlo.divide", "stablehlo.remainder"):
         dividend = op.operands[0]
         if isinstance(ir.ShapedType(dividend.type).element_type, ir.IntegerType):
             with ir.InsertionPoint(op), op.location:
-                barrier = stablehlo.OptimizationBarrierOp([dividend])
-            barrier.attributes[_MARKS] = ir.DictAttr.get({_GUARD: ir.StringAttr.get("true")})
-            op.operands[0] = barrier.results[0]
+                op.operands[0] = temporary_barrier(dividend).result
     return ir.WalkResult.ADVANCE
 
 
@@ -79,7 +92,7 @@ def _restore(op: ir.Operation) -> ir.WalkResult:
             del attributes[layout]
     if "backend_config" in attributes and isinstance(attributes["backend_config"], ir.DictAttr):
         attributes["mhlo.backend_config"] = attributes["backend_config"]
-    if op.name == "stablehlo.optimization_barrier" and _GUARD in str(attributes.get(_MARKS)):
+    if op.name == "stablehlo.optimization_barrier" and _TEMPORARY in str(attributes.get(MARKS)):
         op.result.replace_all_uses_with(op.operands[0])
     return ir.WalkResult.ADVANCE
 

@@ -136,7 +136,6 @@ OPERATIONS = [
     lambda a, b: jnp.sort(a, 1) + b,
     lambda a, b: a[b.argmax(1) % 8],
     lambda a, b: a.at[b.argmin(1) % 8].add(b),
-    # With a sharded window too, the partitioner of jaxlib 0.10.2 is wrong on every platform.
     lambda a, b: lax.conv(a[None, None], normal(1, 1, 3, 3), (1, 1), "SAME")[0, 0] + b,
     lambda a, b: lax.reduce_window(a, -np.inf, lax.max, (3, 2), (1, 1), "SAME") + b,
     lambda a, b: lax.scan(lambda total, row: (total / 2 + row,) * 2, b[0], a)[1],
@@ -179,28 +178,3 @@ if __name__ == "__main__":
     for seed in range(int(sys.argv[1]), int(sys.argv[2]) + 1):
         print("seed", seed, flush=True)
         check_random_shardings(seed)
-
-
-@pytest.mark.parametrize(
-    ("images", "window", "is_refused"),
-    [
-        (P(None, None, "x"), P(None, None, "x"), True),
-        (P(None, "y", "x"), P(None, "y", "x"), True),
-        (P(None, "y"), P(None, None, "x"), True),
-        (P(None, None, "x"), P("y"), True),
-        (P(None, None, "x"), P(), False),
-        (P(None, "y"), P(None, "y"), False),
-        (P(None, ("y", "z"), "x"), P(None, ("y", "z"), "x"), False),
-        (P(None, None, ("x", "y", "z")), P(None, None, "x"), False),
-    ],
-)
-def test_a_split_convolution_is_right_or_refused(images, window, is_refused):
-    mesh = Mesh(np.reshape(jax.devices("npu")[:8], (2, 2, 2)), (*"xyz",))
-    arrays = tuple(normal(2, 2, 4, 16, 4))
-    sharded = jax.device_put(arrays, (NamedSharding(mesh, images), NamedSharding(mesh, window)))
-    convolve = jax.jit(lambda a, b: lax.conv(a, b, (1, 1), ((1, 1), (1, 1))))
-    if is_refused and jax.__version_info__ < (0, 12):
-        with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?s)wrong sum.*test_partition"):
-            convolve(*sharded)
-    else:
-        np.testing.assert_allclose(convolve(*sharded), convolve(*arrays), atol=1e-4)

@@ -12,8 +12,9 @@ from jaxlib.mlir import ir
 
 from stablehlo_lowering.frontend import xla_passes
 from stablehlo_lowering.frontend.importer import python_value
-from stablehlo_lowering.frontend.partition import convolutions, reduce_scatter
+from stablehlo_lowering.frontend.partition import carrying, convolutions, reduce_scatter
 from stablehlo_lowering.frontend.partition.combining import bundles
+from stablehlo_lowering.frontend.partition.mending import mended
 from stablehlo_lowering.frontend.partition.order import in_order
 from stablehlo_lowering.ir.errors import UnsupportedError
 from stablehlo_lowering.ir.graph import Graph, Rules, Value, locate, replay, rewrite, trace
@@ -29,9 +30,14 @@ def partition(
 
     In that module, `replica_groups` list partition ids, and a permute knows the `partitions`.
     """
+    module.operation.walk(carrying.disguise)
+    xla_passes.decompose_composites(module)
+    if options.executable_build_options.use_shardy_partitioner:
+        module = mended(module)
     module.operation.walk(convolutions.note_window)
     proto = xla_passes.run_passes(module, _PASSES, options)
     local = xla_passes.to_stablehlo(proto)
+    local.operation.walk(carrying.reveal)
     local.operation.walk(lambda op: _name_participants(op, local, options.num_partitions))
     convolutions.refuse_miscounted(local)
 

@@ -1,7 +1,8 @@
-"""Refuses the convolutions that the partitioner of jaxlib 0.10 gets wrong.
+"""Refuses the convolutions that the partitioner of jaxlib 0.10 gets wrong, if they reach it.
 
 When it splits a convolution's window among devices, it adds up the results of all of them, even of
 those that hold copies of the same piece. That shows as a sum with more terms than there are pieces.
+`mending` keeps such convolutions from it, but only under Shardy, which is JAX's default.
 """
 
 from __future__ import annotations
@@ -52,7 +53,7 @@ def refuse_miscounted(module: ir.Module) -> None:
         raise UnsupportedError(
             f"jax-npu cannot compile this convolution: jaxlib {jaxlib.version.__version__} gives a"
             " wrong sum when it is split along a spatial axis and replicated over another mesh"
-            " axis. Shard the batch over that axis too, or use JAX 0.12\n"
+            " axis. Leave jax_use_shardy_partitioner on, or use JAX 0.12\n"
             f"  from {Location(found[0].location).describe()}"
         )
 

@@ -1,0 +1,66 @@
+"""Rewrites what XLA's partitioner would get wrong into forms that it gets right.
+
+Whether an operation is at risk depends on how it is sharded, so shardings are propagated first, in
+a copy of the module. A program with nothing to mend goes to the partitioner as it came.
+`tests/random_shardings` finds such faults.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from jaxlib.mlir import ir
+
+from stablehlo_lowering.frontend.partition.mending import (
+    convolutions,
+    fft,
+    indexing,
+    moves,
+    pooling,
+)
+from stablehlo_lowering.frontend.partition.mending.arrays import Array, Site, constrained
+from stablehlo_lowering.frontend.partition.mending.propagation import (
+    copy_of,
+    find,
+    foresee,
+    separate_calls,
+)
+from stablehlo_lowering.frontend.partition.mending.shardings import Sharding
+
+# Each gives the operation's new results, or None if the partitioner can be trusted with it.
+_MENDS: dict[str, Callable[[Site], Sequence[Array] | None]] = {
+    "stablehlo.convolution": convolutions.mend_convolution,
+    "stablehlo.dynamic_update_slice": indexing.mend_dynamic_update,
+    "stablehlo.fft": fft.mend_fft,
+    "stablehlo.gather": indexing.mend_gather,
+    "stablehlo.pad": moves.mend_pad,
+    "stablehlo.reduce_window": pooling.mend_reduce_window,
+    "stablehlo.scatter": indexing.mend_scatter,
+    "stablehlo.select_and_scatter": pooling.mend_select_and_scatter,
+    "stablehlo.slice": moves.mend_slice,
+}
+
+
+def mended(module: ir.Module) -> ir.Module:
+    """The module itself, or a mended copy."""
+    if not find(module.operation, _MENDS):
+        return module
+    copy = copy_of(module)
+    separate_calls(copy)
+    foreseen = foresee(copy, find(copy.operation, _MENDS))
+    changes = [_mend(op, shardings) for op, shardings in foreseen.items()]
+    return copy if any(changes) else module
+
+
+def _mend(op: ir.Operation, shardings: Sequence[Sharding]) -> bool:
+    """Constrains even what it leaves alone, so that XLA shards it as it was judged."""
+    if any(0 in x.type.shape for x in (*op.operands, *op.results)):  # No element moves.
+        return False
+    with ir.InsertionPoint(op), op.location:
+        operands = list(map(constrained, op.operands, shardings))
+        site = Site(op, operands, list(map(Array, op.results, shardings[len(operands) :])))
+        results = _MENDS[op.name](site)
+        for old, new in zip(site.results, results or site.unchanged(), strict=True):
+            old.value.replace_all_uses_with(new.resharded(old.sharding).value)
+    op.erase()
+    return results is not None

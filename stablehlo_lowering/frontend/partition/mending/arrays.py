@@ -1,0 +1,153 @@
+"""Writes StableHLO in which every new value has its sharding, so nothing is left to propagation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import sdy, stablehlo
+
+from stablehlo_lowering.frontend import xla_passes
+from stablehlo_lowering.frontend.importer import python_value
+from stablehlo_lowering.frontend.partition.mending.shardings import Sharding, Split
+
+Shape = Sequence[int]
+
+
+@dataclass(frozen=True)
+class Array:
+    value: ir.Value
+    sharding: Sharding
+
+    @property
+    def shape(self) -> list[int]:
+        return list(self.value.type.shape)
+
+    @property
+    def element_type(self) -> ir.Type:
+        return self.value.type.element_type
+
+    def literal(self) -> Any:
+        """The number that a constant scalar holds, or None."""
+        op = self.value.owner
+        is_constant = isinstance(op, stablehlo.ConstantOp)
+        return python_value(op.attributes["value"]) if is_constant else None
+
+    def scalar(self, number: float) -> Array:
+        """A constant of this array's type."""
+        type_ = ir.RankedTensorType.get((), self.element_type)
+        if isinstance(self.element_type, ir.FloatType):
+            value = ir.DenseElementsAttr.get_splat(
+                type_, ir.FloatAttr.get(self.element_type, number)
+            )
+        else:
+            is_complex = isinstance(self.element_type, ir.ComplexType)
+            text = f"({number:.1f}, 0.0)" if is_complex else str(number)
+            value = ir.Attribute.parse(f"dense<{text}> : {type_}")
+        return Array(stablehlo.ConstantOp(value).result, self.sharding.with_splits(()))
+
+    def resharded(self, sharding: Sharding) -> Array:
+        """Of a copy, since Shardy would hand the result to this array's later users too."""
+        return self if sharding == self.sharding else constrained(self.own_copy().value, sharding)
+
+    def own_copy(self) -> Array:
+        """The partitioner keeps the halos of each array for reuse, but forgets what filled them."""
+        return constrained(xla_passes.temporary_barrier(self.value).result, self.sharding)
+
+    def split(self, axis: int, blocks: int, inner: Split = ()) -> Array:
+        """With two axes for that one: blocks, and their elements, which take the `inner` split."""
+        shape = replacing(self.shape, axis, blocks, self.shape[axis] // blocks)
+        outer = tuple(x for x in self.sharding.splits[axis] if x not in inner)
+        sharding = self.sharding.replacing(axis, outer, inner)
+        return emit("reshape", [self], shape, sharding)
+
+    def merged(self, axis: int) -> Array:
+        """With one axis for that and the next."""
+        shape, splits = self.shape, list(self.sharding.splits)
+        shape[axis : axis + 2] = [shape[axis] * shape[axis + 1]]
+        splits[axis : axis + 2] = [splits[axis] + splits[axis + 1]]
+        return emit("reshape", [self], shape, self.sharding.with_splits(splits))
+
+    def moved(self, axis: int, place: int) -> Array:
+        """Transposed, so that `axis` comes to that place."""
+        order = [i for i in range(len(self.shape)) if i != axis]
+        order.insert(place, axis)
+        sharding = self.sharding.with_splits(self.sharding.splits[i] for i in order)
+        shape = [self.shape[i] for i in order]
+        return emit("transpose", [self], shape, sharding, permutation=integers(order))
+
+    def summed(self, axis: int) -> Array:
+        type_ = ir.RankedTensorType.get(replacing(self.shape, axis), self.element_type)
+        zero = self.scalar(0).value
+        op = stablehlo.ReduceOp([type_], [self.value], [zero], integers([axis]))
+        body = op.regions[0].blocks.append(zero.type, zero.type)
+        with ir.InsertionPoint(body):
+            stablehlo.ReturnOp([stablehlo.AddOp(*body.arguments).result])
+        return constrained(op.results[0], self.sharding.replacing(axis))
+
+
+@dataclass(frozen=True)
+class Site:
+    """An operation that may need mending."""
+
+    op: ir.Operation
+    operands: list[Array]
+    results: list[Array]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return python_value(self.op.attributes[name]) if name in self.op.attributes else default
+
+    def unchanged(self) -> list[Array]:
+        results = self._clone(self.operands).results
+        return [constrained(x, y.sharding) for x, y in zip(results, self.results, strict=True)]
+
+    def again(
+        self, operands: Sequence[Array], shape: Shape, sharding: Sharding, **changed: ir.Attribute
+    ) -> list[Array]:
+        """The same operation on other operands. All its results have that shape and sharding."""
+        op = self._clone(operands)
+        for name, attribute in changed.items():
+            op.attributes[name] = attribute
+        for result in op.results:
+            result.set_type(ir.RankedTensorType.get(shape, result.type.element_type))
+        return [constrained(result, sharding) for result in op.results]
+
+    def _clone(self, operands: Sequence[Array]) -> ir.Operation:
+        op = self.op.clone().operation
+        for position, operand in enumerate(operands):
+            op.operands[position] = operand.value
+        return op
+
+
+def emit(
+    name: str,
+    operands: Sequence[Array],
+    shape: Shape,
+    sharding: Sharding,
+    element_type: ir.Type | None = None,
+    **attributes: ir.Attribute,
+) -> Array:
+    """A StableHLO operation. By default, its result has the type of the first operand."""
+    type_ = ir.RankedTensorType.get(shape, element_type or operands[0].element_type)
+    op = ir.Operation.create(f"stablehlo.{name}", [type_], [x.value for x in operands], attributes)
+    return constrained(op.result, sharding)
+
+
+def constrained(value: ir.Value, sharding: Sharding) -> Array:
+    if not sharding.splits:  # A scalar.
+        return Array(value, sharding)
+    return Array(sdy.ShardingConstraintOp(value, sharding.attribute()).result, sharding)
+
+
+def integer(number: int) -> ir.Attribute:
+    return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), number)
+
+
+def integers(numbers: Sequence[int]) -> ir.Attribute:
+    return ir.DenseI64ArrayAttr.get(list(numbers))
+
+
+def replacing(items: Sequence[Any], position: int, *new: Any) -> list[Any]:
+    return [*items[:position], *new, *items[position + 1 :]]

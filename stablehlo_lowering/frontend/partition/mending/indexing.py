@@ -1,0 +1,78 @@
+"""Gathers, scatters and dynamic updates."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from jaxlib.mlir import ir
+
+from stablehlo_lowering.frontend.importer import element_type
+from stablehlo_lowering.frontend.partition.mending.arrays import Array, Site, emit
+from stablehlo_lowering.frontend.partition.mending.moves import stretch
+from stablehlo_lowering.ir.sizes import round_up
+
+
+def mend_dynamic_update(site: Site) -> list[Array] | None:
+    """Along a sharded axis, the partitioner drops or moves an update that it should clamp."""
+    (x, update, *starts), (result,) = site.operands, site.results
+    clamped = [
+        _clamped(start, length - size) if split and size < length else start
+        for start, length, size, split in zip(
+            starts, x.shape, update.shape, result.sharding.splits, strict=True
+        )
+    ]
+    if all(new is old for new, old in zip(clamped, starts, strict=True)):
+        return None
+    return site.again([x, update, *clamped], result.shape, result.sharding)
+
+
+def _clamped(start: Array, last: int) -> Array:
+    """A constant stays one, since an update that is known to fit one shard moves no data."""
+    if (number := start.literal()) is not None:
+        return start if 0 <= number <= last else start.scalar(min(max(number, 0), last))
+    last = min(last, np.iinfo(element_type(start.element_type)).max)
+    return emit("clamp", [start.scalar(0), start, start.scalar(last)], (), start.sharding)
+
+
+def mend_gather(site: Site) -> list[Array] | None:
+    """The partitioner does not expect the coordinates of one index on different devices."""
+    (x, indices), (result,) = site.operands, site.results
+    sharding = indices.sharding.whole_along(site.get("dimension_numbers")["index_vector_dim"])
+    if sharding == indices.sharding:
+        return None
+    return site.again([x, indices.resharded(sharding)], result.shape, result.sharding)
+
+
+def mend_scatter(site: Site) -> list[Array] | None:
+    """As for a gather. The partitioner also applies the padding of uneven shards as updates."""
+    numbers, arity = site.get("scatter_dimension_numbers"), len(site.results)
+    xs, given, updates = site.operands[:arity], site.operands[arity], site.operands[arity + 1 :]
+    indices = given.resharded(given.sharding.whole_along(numbers["index_vector_dim"]))
+    index_axes = [i for i in range(len(indices.shape)) if i != numbers["index_vector_dim"]]
+    update_axes = [
+        i for i in range(len(updates[0].shape)) if i not in numbers["update_window_dims"]
+    ]
+
+    promises = {}
+    for axis, update_axis in zip(index_axes, update_axes, strict=True):
+        counts = indices.sharding.count(axis), *(x.sharding.count(update_axis) for x in updates)
+        even = round_up(indices.shape[axis], math.lcm(*counts))
+        if even > indices.shape[axis] and axis not in numbers["scatter_indices_batching_dims"]:
+            indices = _widened(indices)
+            indices = stretch(indices, indices.scalar(max(xs[0].shape)), axis, 0, even)
+            updates = [stretch(x, x.scalar(0), update_axis, 0, even) for x in updates]
+            promises = dict.fromkeys(
+                ("indices_are_sorted", "unique_indices"), ir.BoolAttr.get(False)
+            )
+    if indices is given:
+        return None
+    return site.again([*xs, indices, *updates], xs[0].shape, site.results[0].sharding, **promises)
+
+
+def _widened(indices: Array) -> Array:
+    """In a type that can point beyond the array, where updates are dropped."""
+    if indices.element_type.width >= 32:
+        return indices
+    wide = ir.IntegerType.get_signless(32)
+    return emit("convert", [indices], indices.shape, indices.sharding, wide)

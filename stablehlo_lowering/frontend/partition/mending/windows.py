@@ -1,0 +1,79 @@
+"""Windows that slide along sharded axes, as those of pooling and of convolutions do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxlib.mlir import ir
+
+from stablehlo_lowering.frontend.partition.mending.arrays import Array, Site, integers
+from stablehlo_lowering.frontend.partition.mending.moves import Padding, padded
+
+
+class Window(NamedTuple):
+    """How windows move along one axis. `spacing` dilates the array, and `dilation` the window."""
+
+    taps: int = 1
+    stride: int = 1
+    low: int = 0
+    high: int = 0
+    spacing: int = 1
+    dilation: int = 1
+
+    @property
+    def reach(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
+    def padding(self) -> Padding:
+        return Padding(self.low, self.high, self.spacing - 1)
+
+    def count(self, length: int) -> int:
+        return (self.padding.length(length) - self.reach) // self.stride + 1
+
+    def unpadded(self) -> Window:
+        return self._replace(low=0, high=0, spacing=1)
+
+
+def read_windows(site: Site, taps: Sequence[int], spacings: str, dilations: str) -> list[Window]:
+    """Operations differ in what they name those two attributes."""
+    ones = [1] * len(taps)
+    padding = site.get("padding") or [(0, 0)] * len(taps)
+    lows, highs = ([pair[side] for pair in padding] for side in (0, 1))
+    strides, *dilated = (site.get(x) or ones for x in ("window_strides", spacings, dilations))
+    return list(map(Window, taps, strides, lows, highs, *dilated))
+
+
+def placement(windows: Sequence[Window]) -> dict[str, ir.Attribute]:
+    """The attributes that all operations with windows share."""
+    padding = np.array([(x.low, x.high) for x in windows], np.int64).reshape(-1, 2)
+    return {
+        "window_strides": integers([x.stride for x in windows]),
+        "padding": ir.DenseElementsAttr.get(padding),
+    }
+
+
+def tamed(
+    x: Array, fill: Array, windows: Sequence[Window], keeps_spacing: Sequence[int] = ()
+) -> tuple[Array, list[Window]]:
+    """The array and the windows in a form whose halos the partitioner counts rightly.
+
+    Along sharded axes, no padding is negative, the array is not dilated, and there is a window for
+    every shard. So there may be more windows than before, at the end.
+    """
+    paddings, simpler = [], []
+    for axis, (window, length) in enumerate(zip(windows, x.shape, strict=True)):
+        shards, padding = x.sharding.count(axis), Padding()
+        if window != Window() and shards > 1:
+            missing = max(shards - window.count(length), 0)
+            window = window._replace(high=window.high + missing * window.stride)
+            is_dilated = window.spacing > 1 and axis not in keeps_spacing
+            if is_dilated or min(window.low, window.high) < 0:
+                window, padding = window.unpadded(), window.padding
+        paddings.append(padding)
+        simpler.append(window)
+    if any(map(any, paddings)):
+        x = padded(x, fill, paddings, x.sharding)
+    return x.own_copy(), simpler
