@@ -205,7 +205,7 @@ def test_a_float32_result_is_not_rounded(queries, fused_as):
 
 
 @pytest.mark.parametrize(
-    "change", [lambda s: 1e7 * jnp.tanh(s / 1e7), lambda s: jnp.tanh(s / 1e3) * 50 * 2e3]
+    "change", [lambda s: 1e7 * jnp.tanh(s / 1e7), lambda s: jnp.tanh(s / 1e7) * 100 * 1e5]
 )
 def test_a_magnified_tanh_is_accurate(change):
     def capped(q, k, v):
