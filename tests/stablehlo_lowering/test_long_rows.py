@@ -70,3 +70,14 @@ def test_one_vector_meets_a_stored_matrix_in_vector_code(function):
     x[1, -1], x[2, 0] = np.nan, np.inf
     assert longest_row(function, x, short, long) == 0
     assert_like_cpu(function, x, short, long)
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_an_operand_that_must_be_rearranged_anyway_gets_short_rows(is_first):
+    def product(images, w):
+        by_channel = images.swapaxes(0, 1).reshape(WIDTH, LONG)
+        return by_channel.T @ w if is_first else w @ by_channel
+
+    arguments = whole_numbers(4, WIDTH, LONG // 4), whole_numbers(WIDTH, WIDTH)
+    assert longest_row(product, *arguments) == WIDTH
+    assert_like_cpu(product, *arguments)

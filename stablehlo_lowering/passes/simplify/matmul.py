@@ -10,9 +10,16 @@ import ml_dtypes
 
 from stablehlo_lowering.ir import ops
 from stablehlo_lowering.ir.addressing.domain import row_major_strides
-from stablehlo_lowering.ir.addressing.strided import Strided, as_strided, inverse_of, window_of
+from stablehlo_lowering.ir.addressing.strided import (
+    Strided,
+    as_strided,
+    dense_part,
+    inverse_of,
+    window_of,
+)
 from stablehlo_lowering.ir.dtypes import BF16, BOOL, F16, F32
 from stablehlo_lowering.ir.graph import Op, Rules, Type, Value, base, is_used_once, replay
+from stablehlo_lowering.ir.target import LONGEST_ROW
 from stablehlo_lowering.passes.simplify.views import strided_view
 
 RULES = Rules()
@@ -33,6 +40,10 @@ def _runs_along_rows(x: Value) -> bool:
     return any(
         stride == 1 and shape[-1] <= at < shape[-1] * shape[-2] for (_, stride), at in places
     )
+
+
+def _is_copied_either_way(x: Value) -> bool:
+    return all(dense_part(y)[0].made_by("view") for y in (x, _swap(x)))
 
 
 def _own_product(x: Value) -> Op | None:
@@ -91,9 +102,14 @@ def _operands(op: Op) -> Value | None:
     operands, swapped = list(op.operands), list(op["swapped"])
     for side, x in enumerate(operands[:2]):
         view = base(x).made_by("view")
-        if view is None or not _runs_along_rows(x) or _runs_along_rows(_swap(x)):
+        if view is None:
             continue
-        if not swapped[side] or inverse_of(view.result) is not None:
+        if 1 < min(x.shape[-2:]) <= LONGEST_ROW < max(x.shape[-2:]) and _is_copied_either_way(x):
+            is_better = x.shape[-1] > LONGEST_ROW  # The library would copy long rows once more.
+        else:
+            is_better = _runs_along_rows(x) and not _runs_along_rows(_swap(x))
+            is_better &= not swapped[side] or inverse_of(view.result) is not None
+        if is_better:
             operands[side], swapped[side] = _swap(x), not swapped[side]
     return (
         None if tuple(swapped) == op["swapped"] else replay(op, operands, swapped=tuple(swapped))[0]
