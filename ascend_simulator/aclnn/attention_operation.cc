@@ -296,6 +296,11 @@ Operation BackwardAttention(const AttentionVersion& version, const AttentionInpu
   operation.UnusedOutput("the bias's gradient", gradients.bias);
   operation.RequireFormatNd();
 
+  // The gradient's tiling adds a band's limits in 32 bits, and then no longer takes it for a band.
+  const bool is_band = inputs.mask && options.sparse_mode == kBandFromTheEnd;
+  RequireValid(!is_band || 1.0 * options.tokens_before + options.tokens_after <= INT32_MAX,
+               "the sum of preTokens and nextTokens overflows 32 bits");
+
   AttentionCall call(operation, {version, inputs, options});
   const auto problem = call.StageProblem(results, /*backward=*/true);
   const auto of_out = call.Stage(gradients.out, false, call.OutShape());

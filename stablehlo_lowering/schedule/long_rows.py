@@ -120,7 +120,7 @@ class _Blocks:
         side = self.cut_sides[op]
         cut, other = op.operands[side], self.renewed[op.operands[1 - side]]
         is_depth, dtype = _depth_axis(op, side) == 1, op.result.dtype
-        parts = []
+        parts: list[Value] = []
         for start, end in _spans(cut.shape[1]):
             operands, shape = [other, other], list(op.result.shape)
             operands[side] = self._columns(cut, start, end)

@@ -158,3 +158,10 @@ def test_long_rows_that_a_card_would_misread_are_refused(cann, name, dtype, rows
             case.forward(cann)
     else:
         np.testing.assert_allclose(case.forward(cann)[2].read(), 1, 1e-3)
+
+
+def test_the_gradient_refuses_a_band_whose_limits_overflow(cann):
+    case = attention(mask=TRIANGLE, mode=4, before=2**31 - 1, after=1)
+    results = case.forward(cann)
+    with pytest.raises(CannError, match="overflows 32 bits"):
+        case.backward(cann, normal(*case.out_shape), *results)
