@@ -23,16 +23,17 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from tqdm import trange
 
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "gb18030", "cp1252"]
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "gb18030"]  # The last includes GBK.
 
 
 def read_text(path: Path) -> str:
     """The same text gives the same string, whatever its encoding and line ends."""
     found = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, preemptive_behaviour=False)
-    if not found or "\0" in (text := str(found.best())):
-        raise ValueError("it is not text in UTF-8, UTF-16, GBK or Windows-1252")
+    if (best := found.best()) is None or "\0" in (text := str(best)):
+        raise ValueError("it is not text in UTF-8, UTF-16 or GBK. Save it as UTF-8")
     if not text.strip():
         raise ValueError("it is empty")
+    print(f"Read {len(text)} characters in the encoding {best.encoding}")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -62,7 +63,7 @@ def train_step(
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path, help="a file in UTF-8, UTF-16, GBK or Windows-1252")
+    parser.add_argument("text", type=Path, help="a file in UTF-8, UTF-16 or GBK")
     parser.add_argument(
         "--model", default=llama.DEFAULT_MODEL, help="a name on the Hub, or a folder"
     )

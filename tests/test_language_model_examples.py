@@ -212,7 +212,7 @@ def test_the_learning_rate_must_be_positive(rate, capsys):
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "gbk"])
 def test_a_text_is_the_same_however_it_is_saved(tmp_path, encoding, line_end):
-    for text in "今天天气很好。\n我想去公园散步。\n", "A plain line.\n" * 30 + "It says 你好.\n":
+    for text in "今天天气很好。\n我想去公园散步。\n", "A plain line.\n" * 900 + "It says 你好.\n":
         (tmp_path / "text").write_text(text, encoding, newline=line_end)
         assert finetune.read_text(tmp_path / "text") == text
 
