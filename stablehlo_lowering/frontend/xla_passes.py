@@ -8,7 +8,6 @@ is generated, and custom calls that the CPU does not know do no harm.
 from __future__ import annotations
 
 import functools
-import re
 import threading
 import uuid
 from collections.abc import Sequence
@@ -36,16 +35,16 @@ MARKS = "mhlo.frontend_attributes"  # They stay on an operation through XLA's pa
 _TEMPORARY = "jax_npu_temporary"
 _EMPTY = "func.func @main(%x: tensor<f32>) -> tensor<f32> { return %x : tensor<f32> }"
 
-# The hook sees every CPU compilation in the process; a unique name singles ours out.
-_TAG = re.compile(rb"jax_npu_[0-9a-f]{32}")
-_captured: dict[bytes, bytes] = {}
+# The hook is shown every CPU compilation in the process. Ours have unique names, which are here
+# for as long as they last, each with its HLO once that has come.
+_awaited: dict[bytes, bytes | None] = {}
 _install_lock = threading.Lock()
 
 
 def decompose_composites(module: ir.Module) -> None:
     """Must come before `run_passes`."""
     with _install_lock:
-        _install_hook()
+        _register_passes()
     passmanager.PassManager.parse(_DECOMPOSE).run(module.operation)
 
 
@@ -114,28 +113,34 @@ def _compile(module: ir.Module, passes: Sequence[str], options: xla_client.Compi
         raise UnsupportedError("jax-npu cannot compile this program under xla_disable_hlo_passes")
     debug_options.xla_enable_hlo_passes_only = ",".join((*passes, _HOOK_PIPELINE))
 
-    tag = f"jax_npu_{uuid.uuid4().hex}"
+    tag = f"jax_npu_{uuid.uuid4().hex}".encode()
     module.operation.attributes["sym_name"] = ir.StringAttr.get(tag)
+    _awaited[tag] = None
     try:
         client.compile_and_load(module, xla_client.DeviceList(tuple(client.devices())), options)
     except JaxRuntimeError:
-        if tag.encode() not in _captured:
+        if (proto := _awaited[tag]) is None:
             raise
-        return _captured.pop(tag.encode())
+        return proto
+    finally:
+        del _awaited[tag]
     raise UnsupportedError("jax-npu cannot reach the HLO passes of this jaxlib")
 
 
 def _capture(proto: bytes) -> None:
-    """Keeps our modules and stops their compilation; lets all others through."""
-    if tag := _TAG.search(proto):
-        _captured[tag.group()] = proto
-        raise RuntimeError("stopped before code generation")
+    """Keeps our modules and stops their compilation; leaves all others as they are."""
+    for tag in list(_awaited):
+        if tag in proto:
+            _awaited[tag] = proto
+            raise RuntimeError("stopped before code generation")
+
+
+_register_passes = functools.cache(stablehlo.register_stablehlo_passes)
 
 
 @functools.cache
 def _install_hook() -> None:
     """For good: clearing a hook while another thread compiles for the CPU crashes."""
-    stablehlo.register_stablehlo_passes()
     xla.register_hlo_module_transformation(
         _capture, name="jax_npu", stage=xla.PipelineStage.POST_SCHEDULER, platforms="cpu"
     )

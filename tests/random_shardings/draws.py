@@ -43,5 +43,8 @@ class Draws:
         signs = self.random.choice([-1, 1], shape)
         return np.asarray(signs * self.random.integers(1, 10, shape), dtype)
 
+    def dtype(self, *others):
+        return self.one_of(np.float32, self.one_of(*others))
+
     def indices(self, shape, low, high):
         return np.asarray(self.random.integers(low, high + 1, shape), np.int32)

@@ -71,7 +71,8 @@ def _lookup(draw):
         tuple(range(len(batched))),
     )
     indices = np.stack([draw.indices(batch, -2, shape[x] + 1) for x in indexed], -1)
-    draw.note(numbers=numbers, sizes=sizes)
+    indices = indices.astype(draw.one_of(np.int32, np.int32, np.int16, np.uint16, np.uint32))
+    draw.note(numbers=numbers, sizes=sizes, indices=indices.dtype.name)
     return draw.array(shape), indices, numbers, sizes
 
 
@@ -124,6 +125,8 @@ def top_k(draw):
     x = draw.array((*draw.shape()[1:], draw.one_of(draw.length(), draw.between(20, 70))))
     x = draw.one_of(x, np.int32(x), np.where(x < 7, -np.inf, x))
     k = draw.note(k=min(draw.one_of(1, 2, 3, draw.length()), x.shape[-1]))["k"]
+    if x.dtype.kind == "f" and draw.chance(0.3):
+        return lambda x: lax.approx_max_k(x, k, recall_target=1.0)[0], x
     return lambda x: lax.top_k(x, k), x
 
 

@@ -15,11 +15,11 @@ def pad(draw):
         is_left = length + (length - 1) * interior + min(low, 0) + min(high, 0) > 0
         return (low, high, interior) if is_left and draw.chance(0.8) else (0, 0, 0)
 
-    x = draw.array(draw.shape())
+    x = draw.array(draw.shape(), draw.dtype(np.int16, np.complex64, np.float16))
     config = draw.note(config=[widths(n) for n in x.shape])["config"]
     if draw.chance(0.5):
-        return lambda x: lax.pad(x, 0.0, config), x
-    return lambda x, fill: lax.pad(x, fill, config), x, draw.array(())
+        return lambda x: lax.pad(x, x.dtype.type(0), config), x
+    return lambda x, fill: lax.pad(x, fill, config), x, draw.array((), x.dtype)
 
 
 def pad_with_own_elements(draw):

@@ -35,7 +35,8 @@ def _with_gradient(draw, function, *arrays, of=0):
     def gradient(cotangent, *xs):
         return jax.vjp(function, *xs)[1](cotangent)[of]
 
-    return gradient, draw.array(jax.eval_shape(function, *arrays).shape), *arrays
+    result = jax.eval_shape(function, *arrays)
+    return gradient, draw.array(result.shape, result.dtype), *arrays
 
 
 def reduce_window(draw):
@@ -73,11 +74,11 @@ def reduce_window_of_pairs(draw):
 def _extreme_pooling(draw, shape, **options):
     reducer, start = draw.one_of((lax.max, -np.inf), (lax.min, np.inf))
     window = _window(draw, shape, crops=False, **options)
-    return lambda x: lax.reduce_window(x, start, reducer, **window)
+    return lambda x: lax.reduce_window(x, x.dtype.type(start), reducer, **window)
 
 
 def select_and_scatter(draw):
-    x = draw.array(draw.shape())
+    x = draw.array(draw.shape(), draw.dtype(np.float16))
     return _with_gradient(draw, _extreme_pooling(draw, x.shape, dilates=False), x)
 
 

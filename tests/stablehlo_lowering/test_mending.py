@@ -48,10 +48,10 @@ def pooling_gradient(x, taps=3, stride=1):
     return jax.grad(lambda x: (pool(x) ** 2).sum())(x)
 
 
-@pytest.mark.parametrize(("taps", "stride"), [(3, 1), (5, 2)])
-def test_gradient_of_overlapping_windows(taps, stride):
-    x = whole(2, 32)
-    x[0, 7], x[1, 15:18] = np.inf, -1e30
+@pytest.mark.parametrize(("taps", "stride", "dtype"), [(3, 1, np.float32), (5, 2, np.float16)])
+def test_gradient_of_overlapping_windows(taps, stride, dtype):
+    x = whole(2, 32).astype(dtype)
+    x[0, 7], x[1, 15:18] = np.inf, np.finfo(dtype).min
     gradient = functools.partial(pooling_gradient, taps=taps, stride=stride)
     assert_stays_sharded(assert_right(gradient, [x], on([4], None, "x")))
 

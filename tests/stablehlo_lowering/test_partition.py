@@ -61,6 +61,16 @@ def test_constant_division_by_zero_does_not_kill_the_partitioner():
     assert function(np.zeros(4, np.int32)).tolist() == [-1 + 7] * 4
 
 
+def test_the_hook_into_xla_leaves_programs_for_the_cpu_alone():
+    def named_like_ours(x):
+        return x + 1
+
+    jax.jit(jnp.negative, in_shardings=sharded("data"))(normal(4))
+    named_like_ours.__name__ = f"jax_npu_{0:032}"
+    x = jax.device_put(normal(4), jax.devices("cpu")[0])
+    assert_close(jax.jit(named_like_ours)(x), normal(4) + 1)
+
+
 def test_operations_that_arrive_as_composites():
     def function(x):
         large = (x * 1e6).astype(jnp.int32)

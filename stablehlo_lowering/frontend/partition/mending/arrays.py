@@ -78,6 +78,11 @@ class Array:
         shape = [self.shape[i] for i in order]
         return emit("transpose", [self], shape, sharding, permutation=integers(order))
 
+    def converted(self, element_type: ir.Type) -> Array:
+        if element_type == self.element_type:
+            return self
+        return emit("convert", [self], self.shape, self.sharding, element_type)
+
     def summed(self, axis: int) -> Array:
         type_ = ir.RankedTensorType.get(replacing(self.shape, axis), self.element_type)
         zero = self.scalar(0).value
@@ -113,6 +118,17 @@ class Site:
         for result in op.results:
             result.set_type(ir.RankedTensorType.get(shape, result.type.element_type))
         return [constrained(result, sharding) for result in op.results]
+
+    def widen_to(self, wide: ir.Type) -> Site:
+        """Changes the operation, all of whose arrays have one type, to work in another."""
+        operands = [x.converted(wide) for x in self.operands]
+        narrow, blocks = self.results[0].element_type, [x.blocks[0] for x in self.op.regions]
+        arguments = [x for block in blocks for x in block.arguments]
+        inner = [x for block in blocks for op in block.operations for x in op.results]
+        for value in (*self.op.results, *arguments, *inner):
+            if value.type.element_type == narrow:
+                value.set_type(ir.RankedTensorType.get(value.type.shape, wide))
+        return Site(self.op, operands, self.results)
 
     def _clone(self, operands: Sequence[Array]) -> ir.Operation:
         op = self.op.clone().operation

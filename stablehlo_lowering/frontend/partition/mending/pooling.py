@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from jaxlib.mlir import ir
+
 from stablehlo_lowering.frontend.importer import python_value
 from stablehlo_lowering.frontend.partition.mending.arrays import Array, Site, integers, replacing
 from stablehlo_lowering.frontend.partition.mending.moves import cut_to, sliced, with_halos
@@ -53,15 +55,20 @@ def mend_reduce_window(site: Site) -> list[Array] | None:
 
 
 def mend_select_and_scatter(site: Site) -> list[Array] | None:
-    """The partitioner misplaces the windows that begin in an earlier shard.
+    """The partitioner misplaces windows that begin in an earlier shard. It also gathers float16."""
+    (result,), loser = site.results, _loser(site)
+    element_type = result.element_type
+    if isinstance(element_type, ir.F16Type) and loser is not None:
+        site = site.widen_to(ir.F32Type.get())
+    elif not _crossing(_windows(site), result.sharding):
+        return None
+    return [_scatter_in_blocks(site, loser).converted(element_type)]
 
-    So each shard is handed all windows that touch it, as a block, and keeps its own part.
-    """
+
+def _scatter_in_blocks(site: Site, loser: float | None) -> Array:
+    """Each shard is handed all windows that touch it, as a block, and keeps its own part."""
     windows, (result,) = _windows(site), site.results
     crossing = _crossing(windows, result.sharding)
-    if not crossing:
-        return None
-    loser = _loser(site)
     # A window that is about as long as the axis needs all of it anyway.
     whole = [i for i in crossing if loser is None or 2 * windows[i].taps > result.shape[i]]
     x, source = (y.resharded(result.sharding.whole_along(*whole)) for y in site.operands[:2])
@@ -88,7 +95,7 @@ def mend_select_and_scatter(site: Site) -> list[Array] | None:
     )
     for axis, (start, stop) in sorted(own_parts.items()):
         total = sliced(total, axis + 1, start, stop).merged(axis)
-    return [cut_to(total, result.shape)]
+    return cut_to(total, result.shape)
 
 
 def _loser(site: Site) -> float | None:
