@@ -33,6 +33,11 @@ _DECOMPOSE = (
 _CLEANUP = "builtin.module(func.func(stablehlo-legalize-deprecated-ops{fail-on-unused=false}))"
 MARKS = "mhlo.frontend_attributes"  # They stay on an operation through XLA's passes.
 _TEMPORARY = "jax_npu_temporary"
+# On shardings in the mesh form, the partitioner aborts at some moves from one to another. jaxlib
+# has no setter for the flag, and reads it before overrides apply. So this is appended to the
+# serialised options, with these field numbers:
+# executable_build_options (3) { debug_options (3) { xla_enable_hlo_sharding_v3 (452): false } }
+_SHARDINGS_AS_TABLES = bytes.fromhex("1a05 1a03 a01c00")
 _EMPTY = "func.func @main(%x: tensor<f32>) -> tensor<f32> { return %x : tensor<f32> }"
 
 # The hook is shown every CPU compilation in the process. Ours have unique names, which are here
@@ -51,7 +56,7 @@ def decompose_composites(module: ir.Module) -> None:
 def run_passes(
     module: ir.Module, passes: Sequence[str], options: xla_client.CompileOptions
 ) -> bytes:
-    """Returns a serialised `HloModuleProto`. Changes `options` and the module."""
+    """Returns a serialised `HloModuleProto`. Changes the module."""
     with _install_lock:
         _install_hook()
     module.operation.walk(_guard_division)
@@ -103,6 +108,9 @@ def _cpu_client(devices: int) -> xla_client.Client:
 
 
 def _compile(module: ir.Module, passes: Sequence[str], options: xla_client.CompileOptions) -> bytes:
+    options = xla_client.CompileOptions.ParseFromString(
+        options.SerializeAsString() + _SHARDINGS_AS_TABLES
+    )
     client = _cpu_client(options.num_partitions)
     assignment = np.arange(options.num_partitions)[None]
     options.device_assignment = xla_client.DeviceAssignment.create(assignment)

@@ -174,6 +174,11 @@ def test_taps_that_do_not_divide_meet_no_pixel_beyond_their_window():
     assert_right(lambda a, b: lax.conv(a, b, [1], "VALID"), [x, whole(1, 1, 13)], shardings)
 
 
+def test_a_move_between_mesh_axes_whose_sizes_do_not_divide():
+    given, wanted = on([2, 3], "x", "y"), on([2, 3], None, ("x", "y"))
+    assert_right(jnp.negative, [whole(4, 6)], given, wanted)
+
+
 def test_a_fourier_transform_along_the_axis_that_all_devices_share():
     x, sharding = np.complex64(whole(2, 2, 8)), on([4], None, None, "x")
     actual = jax.jit(jnp.fft.fft, in_shardings=sharding, out_shardings=sharding)(x)

@@ -26,12 +26,14 @@ def disguise(op: ir.Operation) -> ir.WalkResult:
     name = python_value(op.attributes[_NAMED_BY[op.name]]) if op.name in _NAMED_BY else None
     if name in _CARRIERS:
         options = op.attributes.get("mhlo.backend_config", "{}")
-        marks = {_NAME: ir.StringAttr.get(name), _OPTIONS: ir.StringAttr.get(str(options))}
-        attributes = {MARKS: ir.DictAttr.get(marks)}
+        marks = ir.DictAttr.get(
+            {_NAME: ir.StringAttr.get(name), _OPTIONS: ir.StringAttr.get(str(options))}
+        )
         with ir.InsertionPoint(op), op.location:
             # The barrier keeps XLA from computing the carrier, or merging it with a real one.
             operands = [temporary_barrier(op.operands[0]).result, *list(op.operands)[1:]]
-            carrier = ir.Operation.create(_CARRIERS[name], [op.result.type], operands, attributes)
+            carrier = ir.Operation.create(_CARRIERS[name], [op.result.type], operands)
+        carrier.attributes[MARKS] = marks
         op.result.replace_all_uses_with(carrier.result)
         op.erase()
     return ir.WalkResult.ADVANCE

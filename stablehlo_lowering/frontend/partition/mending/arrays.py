@@ -32,19 +32,17 @@ class Array:
     def literal(self) -> Any:
         """The number that a constant scalar holds, or None."""
         op = self.value.owner
-        is_constant = isinstance(op, stablehlo.ConstantOp)
-        return python_value(op.attributes["value"]) if is_constant else None
+        return python_value(op.value) if isinstance(op, stablehlo.ConstantOp) else None
 
     def scalar(self, number: float) -> Array:
         """A constant of this array's type."""
-        type_ = ir.RankedTensorType.get((), self.element_type)
-        if isinstance(self.element_type, ir.FloatType):
-            value = ir.DenseElementsAttr.get_splat(
-                type_, ir.FloatAttr.get(self.element_type, number)
-            )
+        element = self.element_type
+        type_ = ir.RankedTensorType.get((), element)
+        value: ir.Attribute
+        if isinstance(element, ir.FloatType):
+            value = ir.DenseElementsAttr.get_splat(type_, ir.FloatAttr.get(element, number))
         else:
-            is_complex = isinstance(self.element_type, ir.ComplexType)
-            text = f"({number:.1f}, 0.0)" if is_complex else str(number)
+            text = f"({number:.1f}, 0.0)" if isinstance(element, ir.ComplexType) else str(number)
             value = ir.Attribute.parse(f"dense<{text}> : {type_}")
         return Array(stablehlo.ConstantOp(value).result, self.sharding.with_splits(()))
 
@@ -86,7 +84,7 @@ class Array:
     def summed(self, axis: int) -> Array:
         type_ = ir.RankedTensorType.get(replacing(self.shape, axis), self.element_type)
         zero = self.scalar(0).value
-        op = stablehlo.ReduceOp([type_], [self.value], [zero], integers([axis]))
+        op = stablehlo.ReduceOp([type_], [self.value], [zero], [axis])
         body = op.regions[0].blocks.append(zero.type, zero.type)
         with ir.InsertionPoint(body):
             stablehlo.ReturnOp([stablehlo.AddOp(*body.arguments).result])

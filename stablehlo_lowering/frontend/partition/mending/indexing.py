@@ -72,5 +72,5 @@ def mend_scatter(site: Site) -> list[Array] | None:
 
 def _widened(indices: Array) -> Array:
     """In a type that can point beyond the array, where updates are dropped."""
-    is_narrow = indices.element_type.width < 32
+    is_narrow = ir.IntegerType(indices.element_type).width < 32
     return indices.converted(ir.IntegerType.get_signless(32)) if is_narrow else indices

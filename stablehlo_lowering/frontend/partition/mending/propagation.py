@@ -8,6 +8,7 @@ from collections.abc import Container, Sequence
 from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir.dialects import sdy
 
+from stablehlo_lowering.frontend.importer import python_value
 from stablehlo_lowering.frontend.partition.mending.shardings import MeshAxis, Sharding, Split
 
 _SHARDING, _NUMBER = "sdy.sharding", "jax_npu.number"
@@ -39,7 +40,7 @@ def separate_calls(module: ir.Module) -> None:
     symbols, called = ir.SymbolTable(module.operation), set()
     calls = find(symbols["main"].operation, ["func.call"])
     for call in calls:
-        function = symbols[call.attributes["callee"].value].operation
+        function = symbols[python_value(call.attributes["callee"])].operation
         if function in called:
             function = function.clone(ir.InsertionPoint(module.body)).operation
             name = symbols.insert(function)  # This makes the name unique.
@@ -63,7 +64,7 @@ def foresee(module: ir.Module, ops: Sequence[ir.Operation]) -> dict[ir.Operation
     for twin in find(copy.operation, {op.name for op in ops}):
         shardings = _on_one_mesh([*twin.operands, *twin.results], symbols)
         if shardings and _NUMBER in twin.attributes:
-            foreseen[ops[int(twin.attributes[_NUMBER].value)]] = shardings
+            foreseen[ops[int(python_value(twin.attributes[_NUMBER]))]] = shardings
     return foreseen
 
 
@@ -88,7 +89,7 @@ def _on_one_mesh(values: Sequence[ir.Value], symbols: ir.SymbolTable) -> list[Sh
 def _read(
     attribute: sdy.TensorShardingAttr, manual: Container[str], symbols: ir.SymbolTable
 ) -> Sharding:
-    mesh = sdy.MeshAttr(symbols[attribute.mesh_or_ref.value].attributes["mesh"])
+    mesh = sdy.MeshAttr(symbols[python_value(attribute.mesh_or_ref)].attributes["mesh"])
     sizes = {x.name: x.size for x in map(sdy.MeshAxisAttr, mesh.axes)}
 
     def split(dimension: ir.Attribute) -> Split:
@@ -108,7 +109,7 @@ def _explain(op: ir.Operation) -> None:
     """XLA propagates through `erf` and `top_k`, but Shardy by itself stops at any composite."""
     lengths = list(op.operands[0].type.shape)
     taken = given = list(range(len(lengths)))
-    if op.attributes["name"].value == "chlo.top_k":
+    if python_value(op.attributes["name"]) == "chlo.top_k":
         given = [*taken[:-1], len(lengths)]
         lengths.append(op.results[0].type.shape[-1])
     operand, result = (
@@ -123,11 +124,14 @@ def _attribute_of(value: ir.Value) -> sdy.TensorShardingAttr | None:
     if isinstance(value, ir.BlockArgument):
         op, number = value.owner.owner.operation, value.arg_number
         if op.name == "func.func":
-            marks = op.attributes["arg_attrs"][number] if "arg_attrs" in op.attributes else ()
+            if "arg_attrs" not in op.attributes:
+                return None
+            marks = ir.DictAttr(ir.ArrayAttr(op.attributes["arg_attrs"])[number])
             return sdy.TensorShardingAttr(marks[_SHARDING]) if _SHARDING in marks else None
         name = "in_shardings" if op.name == "sdy.manual_computation" else _SHARDING
     else:
-        op, number = value.owner.operation, value.result_number
+        result = ir.OpResult(value)
+        op, number = result.owner.operation, result.result_number
         for name in "sharding", "out_sharding":  # Of a reshard, and of Shardy's collectives.
             if op.name.startswith("sdy.") and name in op.attributes:
                 return sdy.TensorShardingAttr(op.attributes[name])
@@ -141,5 +145,6 @@ def _attribute_of(value: ir.Value) -> sdy.TensorShardingAttr | None:
 def _manual_axes(value: ir.Value) -> list[str]:
     """The mesh axes that are named in the sharding of a `shard_map`'s argument, but already cut."""
     if isinstance(value, ir.BlockArgument) and "manual_axes" in value.owner.owner.attributes:
-        return list(sdy.ManualAxesAttr(value.owner.owner.attributes["manual_axes"]))
+        axes = sdy.ManualAxesAttr(value.owner.owner.attributes["manual_axes"])
+        return [axes[i] for i in range(len(axes))]
     return []

@@ -51,7 +51,7 @@ def placement(windows: Sequence[Window]) -> dict[str, ir.Attribute]:
     padding = np.array([(x.low, x.high) for x in windows], np.int64).reshape(-1, 2)
     return {
         "window_strides": integers([x.stride for x in windows]),
-        "padding": ir.DenseElementsAttr.get(padding),
+        "padding": ir.DenseElementsAttr.get(padding.data),
     }
 
 
