@@ -14,7 +14,7 @@ from stablehlo_lowering.passes.legalize.float64 import float64_operations
 from stablehlo_lowering.passes.legalize.long_products import combine_in_range, is_product
 
 # Longer sequences are cut into pieces: for the cores' sake if they are few, and else for accuracy.
-_MAX_LENGTH_OF_FEW, _MAX_LENGTH = 1024, 16384
+_MAX_CALLS_OF_FEW, _MAX_LENGTH = 3 * 1024, 16384
 _FEW = 1024
 _MIN_LANES = 32  # Sequences that advance together in one core.
 _TILE, _STEPS = 8192, 32  # A long row is scanned in such tiles, and each in pieces of that length.
@@ -39,6 +39,18 @@ def _applying(kind: str, dtype: dtypes.DType) -> Graph:
     return ops.scalar_function(lambda a, b: [ops.apply(kind, a, b)], [dtype] * 2)
 
 
+def _calls_in_a_step(body: Graph) -> int:
+    """A step also takes a row from each tile, and returns it."""
+    return len(body.ops) + 2 * len(body.results)
+
+
+def _longest_piece(x: Value, body: Graph) -> int:
+    outer, _, inner = x.shape
+    if outer * inner >= _FEW:
+        return _MAX_LENGTH
+    return max(_MAX_CALLS_OF_FEW // _calls_in_a_step(body), _STEPS)
+
+
 def _scan_middle(
     xs: Sequence[Value], inits: Sequence[Value], body: Graph, reverse: bool
 ) -> Sequence[Value]:
@@ -47,14 +59,14 @@ def _scan_middle(
     is_long_row = length >= _TILE // 4 or (length > _STEPS and outer <= 2 * length)
     if kind and inner == 1 and is_long_row and not is_product(body):
         return [_scan_tiles(ops.reshape(xs[0], (outer, length)), inits[0], kind, body, reverse)]
-    if length > (_MAX_LENGTH_OF_FEW if outer * inner < _FEW else _MAX_LENGTH):
+    if length > _longest_piece(xs[0], body):
         in_pieces = partial(_scan_in_pieces, reverse=reverse)
         return combine_in_range(in_pieces, xs, inits, body, length)
     if 1 < inner < _MIN_LANES < outer:  # Too few sequences lie side by side to fill the lanes.
         rows = cumulative([ops.transpose(x, (0, 2, 1)) for x in xs], inits, 2, body, reverse)
         return [ops.transpose(x, (0, 2, 1)) for x in rows]
     tasks = ceil_divide(outer * inner, _MIN_LANES)
-    calls = len(body.ops) + 2 * len(xs)  # A step also takes a row from each tile, and returns it.
+    calls = _calls_in_a_step(body)
     effort = Effort(
         tasks,
         calls * xs[0].size,
@@ -116,7 +128,7 @@ def _scan_in_pieces(
     if (kind := ops.reduction_kind(body)) and total != dtype:  # Only the results are rounded.
         wide = [ops.convert(xs[0], total)], [ops.convert(inits[0], total)], _applying(kind, total)
         return [ops.convert(_scan_in_pieces(*wide, reverse)[0], dtype)]
-    root = math.isqrt(length)
+    root = min(math.isqrt(length), _longest_piece(xs[0], body))
     # A length that divides the sequence spares a padded copy of it.
     piece = next((n for n in range(root, 4 * root) if length % n == 0), root)
     count = ceil_divide(length, piece)

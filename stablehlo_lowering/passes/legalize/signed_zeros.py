@@ -124,10 +124,6 @@ def _ways_to_show(op: Op) -> Iterator[tuple[Value | None, Value]]:
         yield from zip(op.results, op.operands, strict=True)
     elif op.name == "divide":
         yield from ((op.result, op.operands[0]), (None, op.operands[1]))
-    elif op.name == "stablehlo.select_and_scatter" and not any(
-        map(_tells_zeros, op.regions[0].ops)
-    ):
-        yield from ((None, x) for x in op.operands[1:])
     elif _tells_zeros(op):
         passes = op.name in _PASSING or (op.name in _COMBINING and _kind(op) in _PASSING)
         yield from ((op.result if passes else None, x) for x in op.operands)
@@ -142,6 +138,9 @@ def _tells_zeros(op: Op) -> bool:
         return dtypes.is_float(op.result.dtype) or dtypes.is_complex(op.result.dtype)
     if op.name == "add":
         return not any(map(_is_never_minus_zero, op.operands))
+    if op.name == "stablehlo.select_and_scatter":  # A pooling's gradient is a sum from 0.
+        select, scatter = op.regions
+        return any(map(_tells_zeros, select.ops)) or ops.reduction_kind(scatter) != "add"
     is_sum = op.name == "stablehlo.reduce" and _kind(op) == "add"  # It starts from 0.
     return not (is_sum or op.name in _BLIND)
 
