@@ -281,7 +281,7 @@ def test_a_negative_block_index_counts_from_the_end(block):
 
     spec = pl.BlockSpec((block, 8), lambda i: (4 * i - 9, 0))
     check(pick, like(3, 8), normal(12, 8), grid=(3,), in_specs=[spec], out_specs=rows(None, 8))
-    if not any(getattr(block, "padding", ())):
+    if block in (4, None):  # The interpreter cannot alias an array that it has to pad.
         options = {"grid": (3,), "out_specs": spec, "input_output_aliases": {0: 0}}
         check(fill, like(12, 8), normal(12, 8), **options)
 

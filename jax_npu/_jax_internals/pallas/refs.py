@@ -130,7 +130,7 @@ def _before_indexing(
 
     def position(index: Any, length: int) -> Array:
         if isinstance(index, indexing.Slice):
-            span = (index.size - 1) * index.stride + 1
+            span = (int(index.size) - 1) * index.stride + 1
             start = placed(index.start, span, length) if wraps else _int32(index.start)
             return start + next(sliced) * index.stride
         index = _int32(index)

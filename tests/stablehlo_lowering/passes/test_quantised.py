@@ -167,7 +167,7 @@ def test_the_spare_bits_of_int4_weights_never_overflow():
     def function(x, w, zero_points, s):
         return x @ ((w.T.astype(x.dtype) - zero_points) * s)
 
-    x, w = np.full((1, 32), 2**-6, np.float16), np.full((32, 32), 7, jnp.int4)
+    x, w = np.full((2, 32), 2**-6, np.float16), np.full((32, 32), 7, jnp.int4)
     (actual,) = run_on("npu", function, x, w, *np.float16([[6] * 32, [2**14] * 32]))
     np.testing.assert_array_equal(actual, 2**13)
 
