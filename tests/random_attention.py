@@ -260,8 +260,11 @@ def compare(program, got, clean, spoilt, lengths):
         if i > 0 and np.isfinite(program.awkward):
             # Rounding decides a derivative that a huge number goes into, so check the others.
             is_checked &= reaches_nothing(program, wanted[0], ordinary[0])
-        if i == 2 and len(got) == 4:  # A row of NaN may reach a hidden key as it does its value.
-            is_checked &= np.isfinite(wanted[3]).all(-1, keepdims=True)
+        # A row whose output is not finite may spoil the gradients of its query and its head's keys.
+        if i == 1 and len(got) == 4:
+            is_checked &= np.isfinite(wanted[0]).all(-1, keepdims=True)
+        if i == 2 and len(got) == 4 and program.spoilt:
+            is_checked &= np.isfinite(wanted[0]).all((1, 3, 4))[:, None, :, None]
         size = np.nan_to_num(abs(usual), posinf=0).max()
         errors = abs(x - want)[is_checked] - share * abs(want)[is_checked]
         worst = errors.max(initial=0)
