@@ -30,7 +30,7 @@ class Strides(NamedTuple):
     width: int = 0
 
 
-class Product(NamedTuple):
+class SweptProduct(NamedTuple):
     """The inner product of each row of one matrix with each row of another."""
 
     kept: Strides
@@ -61,7 +61,7 @@ class Sweep:
     rows: int
     longest_step: int
     ranges: Strides
-    inputs: tuple[Product | Strides, ...]
+    inputs: tuple[SweptProduct | Strides, ...]
     terms: Graph
     unmasked_terms: Graph
     reductions: tuple[str | Strides, ...]
@@ -72,8 +72,8 @@ class Sweep:
         return ceil_divide(self.kept, self.rows)
 
     @property
-    def products(self) -> list[Product]:
-        return [x for x in self.inputs if isinstance(x, Product)]
+    def products(self) -> list[SweptProduct]:
+        return [x for x in self.inputs if isinstance(x, SweptProduct)]
 
     @property
     def matrices(self) -> list[Strides]:

@@ -24,7 +24,7 @@ from stablehlo_lowering.codegen.kernels.registry import kernel
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.graph import Graph, Value
 from stablehlo_lowering.ir.sizes import round_up
-from stablehlo_lowering.ir.sweeps import CHANNEL_DEPTH, SHORTEST_STEP, Product, Strides, Sweep
+from stablehlo_lowering.ir.sweeps import CHANNEL_DEPTH, SHORTEST_STEP, Strides, Sweep, SweptProduct
 
 _CUBE_SIDE = 16
 _LOWEST = float(np.finfo(np.float32).min)
@@ -84,7 +84,9 @@ class _Kernel:
             return _Array(next(buffers), x, [k.size(n) for n in x.outer], k.size(x.kept or x.swept))
 
         self._ranges = array(sweep.ranges)
-        self._inputs = [[*map(array, x if isinstance(x, Product) else [x])] for x in sweep.inputs]
+        self._inputs = [
+            [*map(array, x if isinstance(x, SweptProduct) else [x])] for x in sweep.inputs
+        ]
         self._matrices = [*map(array, sweep.matrices)]
         self._zeros = [next(buffers) for _ in sweep.matrices if sweep.is_online]
         results = [(x, next(buffers)) for x in sweep.reductions]

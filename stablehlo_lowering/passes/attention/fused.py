@@ -18,11 +18,11 @@ from stablehlo_lowering.passes.attention import library
 from stablehlo_lowering.passes.attention.axes import OTHER, Axes, Label, Labelled, arranged, size_of
 from stablehlo_lowering.passes.attention.masks import Mask
 from stablehlo_lowering.passes.attention.matching import Output, Role
-from stablehlo_lowering.passes.attention.plan import Plan
+from stablehlo_lowering.passes.attention.plan import OperatorPlan
 from stablehlo_lowering.passes.attention.substitution import Substitute
 
 
-def fused(plan: Plan) -> Iterator[Substitute]:
+def fused(plan: OperatorPlan) -> Iterator[Substitute]:
     attention = plan.attention
     common = [attention.query, attention.key, attention.logits.bias, attention.saved_max]
     common += (x.array for x in (plan.padding or attention.logits).mask.conditions)
@@ -32,13 +32,13 @@ def fused(plan: Plan) -> Iterator[Substitute]:
         yield Substitute([y.value for y in needs], [x.array.value], emit, x.array.op.location)
 
 
-def _emit(plan: Plan, output: Output, values: Mapping[Value, Value]) -> list[Value]:
+def _emit(plan: OperatorPlan, output: Output, values: Mapping[Value, Value]) -> list[Value]:
     result = _Emitter(plan, output, values).result()
     return [ops.convert(arranged(result, output.array.axes), output.array.value.dtype)]
 
 
 class _Emitter:
-    def __init__(self, plan: Plan, output: Output, values: Mapping[Value, Value]) -> None:
+    def __init__(self, plan: OperatorPlan, output: Output, values: Mapping[Value, Value]) -> None:
         self._plan, self._output, self._values = plan, output, values
         self._attention, self._layout = plan.attention, plan.layout
         self._queries = plan.layout.like_queries(plan.attention.width)

@@ -222,13 +222,13 @@ class _Matcher:
                     mask = self._masks.read(operands[0], negated=kept == 2)
                     return Polynomial.unknown(mask) * self._polynomial(operands[kept], depth - 1)
         if x.name in _ARITHMETIC and (is_member or region.key in x.labels or x.name == "negate"):
-            terms = [self._polynomial(y, depth - 1) for y in operands]
+            sides = [self._polynomial(y, depth - 1) for y in operands]
             if x.name == "divide":
-                divisors = [y for monomial in terms[1] for y, _ in monomial]
+                divisors = [y for monomial in sides[1] for y, _ in monomial]
                 if any(isinstance(y, Mask) for y in divisors):
                     return None
                 self._divides_by_zero |= _Symbol.ROW_IS_SHOWN in divisors
-            return _ARITHMETIC[x.name](*terms)
+            return _ARITHMETIC[x.name](*sides)
         if not is_member:
             if x.name == DOT and set(x.labels) == set(region.scores.labels):
                 return self._weight_gradient(*self._by_side(operands))
@@ -336,12 +336,14 @@ class _Matcher:
         if len(terms) != 1:
             return None
         ((monomial, coefficient),) = terms.items()
-        divisors = list(reciprocal(monomial - _E - _SHOWN))
-        if not monomial >= _E or len(divisors) != 1 or divisors[0][1] != 1:
+        has_exponential, skips_empty_rows = monomial >= _E, monomial >= _SHOWN
+        others = {x: power for x, power in monomial if x not in (_Symbol.E, _Symbol.ROW_IS_SHOWN)}
+        if not has_exponential or list(others.values()) != [-1]:  # P is E over one other thing.
             return None
         if not 1 / _LARGEST_COEFFICIENT <= abs(coefficient) <= _LARGEST_COEFFICIENT:
             return None
-        total, output = divisors[0][0], Output(x, Role.OUTPUT, coefficient, monomial >= _SHOWN)
+        (total,) = others
+        output = Output(x, Role.OUTPUT, coefficient, skips_empty_rows)
         if total == _SUM:
             return output if self._saved_max is None else None
         return replace(output, saved_sum=total) if self._is_saved_row(total) else None

@@ -26,7 +26,7 @@ _PADDING_SHARE = 4  # Times the queries' bytes, for a mask that only pads.
 
 
 @dataclass(frozen=True)
-class Layout:
+class OperatorAxes:
     """Which axes of the scores make up each of the operator's axes."""
 
     name: str
@@ -69,14 +69,14 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Plan:
+class OperatorPlan:
     """The operator skips the tiles outside the `band`, and may need the whole mask as well.
 
     If the program adds a mask that only pads the keys, so does the operator: it is the `padding`.
     """
 
     attention: Attention
-    layout: Layout
+    layout: OperatorAxes
     dtype: dtypes.DType
     band: Mask
     needs_full_mask: bool
@@ -103,7 +103,7 @@ class Plan:
         return math.isclose(self.coefficient(output), 1, rel_tol=1e-6)
 
 
-def make_plan(region: Region, attention: Attention, users: Users, target: Target) -> Plan:
+def make_plan(region: Region, attention: Attention, users: Users, target: Target) -> OperatorPlan:
     """Raises `UnknownFormError` if the operator cannot take this attention, or should not."""
     logits, dtype = attention.logits, operand_dtype(region, attention, users)
     if logits.cap is not None:
@@ -122,7 +122,9 @@ def make_plan(region: Region, attention: Attention, users: Users, target: Target
         band = Mask()
     takes_band = library.takes_band(band.lowest, band.highest, region.query.size, region.key.size)
     needs_full_mask = band != logits.mask or not takes_band
-    plan = Plan(attention, _layout(region, attention), dtype, band, needs_full_mask, padding)
+    plan = OperatorPlan(
+        attention, _layout(region, attention), dtype, band, needs_full_mask, padding
+    )
     _check_sizes(plan)
     _check_bias(plan)
     _check_empty_rows(plan)
@@ -167,7 +169,7 @@ def _completed(outputs: Sequence[Output]) -> list[Output]:
     return completed
 
 
-def _layout(region: Region, attention: Attention) -> Layout:
+def _layout(region: Region, attention: Attention) -> OperatorAxes:
     """Follows the order in which the queries lie, so that they need no transpose."""
     stored = attention.query.labels
     order = [x for x in region.scores.labels if x not in stored and x != region.key] + stored
@@ -180,7 +182,7 @@ def _layout(region: Region, attention: Attention) -> Layout:
         key_heads = []
     batch = tuple(x for x in shared if x not in key_heads)
     name = "BSND" if inner else "BNSD"
-    return Layout(name, batch, tuple(key_heads), tuple(group), region.query, region.key)
+    return OperatorAxes(name, batch, tuple(key_heads), tuple(group), region.query, region.key)
 
 
 def operand_dtype(region: Region, attention: Attention, users: Users) -> dtypes.DType:
@@ -195,7 +197,7 @@ def operand_dtype(region: Region, attention: Attention, users: Users) -> dtypes.
     return found.pop() if len(found) == 1 else dtypes.F32
 
 
-def _check_sizes(plan: Plan) -> None:
+def _check_sizes(plan: OperatorPlan) -> None:
     layout = plan.layout
     if size_of(layout.heads) > library.MOST_HEADS:
         raise UnknownFormError(f"more than {library.MOST_HEADS} heads share their keys")
@@ -206,7 +208,7 @@ def _check_sizes(plan: Plan) -> None:
         raise UnknownFormError(f"its heads are wider than {library.WIDEST_HEAD}, or than its keys'")
 
 
-def _check_empty_rows(plan: Plan) -> None:
+def _check_empty_rows(plan: OperatorPlan) -> None:
     """`fused.py` works out what wholly masked rows give, if their weights are all alike."""
     attention, fills = plan.attention, plan.attention.logits.fills
     if not plan.may_have_empty_rows:
@@ -221,7 +223,7 @@ def _check_empty_rows(plan: Plan) -> None:
         raise UnknownFormError("its gradient passes through rows that are wholly masked")
 
 
-def _check_mask(plan: Plan, target: Target) -> None:
+def _check_mask(plan: OperatorPlan, target: Target) -> None:
     if not plan.needs_full_mask:
         return
     axes, plane = plan.mask_axes, {plan.layout.query, plan.layout.key}
@@ -236,7 +238,7 @@ def _check_mask(plan: Plan, target: Target) -> None:
         raise UnknownFormError("its mask's rows are long, and no multiple of 32 bytes")
 
 
-def _check_bias(plan: Plan) -> None:
+def _check_bias(plan: OperatorPlan) -> None:
     logits = plan.attention.logits
     if (bias := logits.bias) is None:
         return
@@ -254,7 +256,7 @@ def _check_bias(plan: Plan) -> None:
         raise UnknownFormError("its bias's rows are long, and no multiple of 32 bytes")
 
 
-def _check_precision(plan: Plan, region: Region, users: Users) -> None:
+def _check_precision(plan: OperatorPlan, region: Region, users: Users) -> None:
     attention = plan.attention
     if attention.shares_statistics and attention.logits.rounded:
         raise UnknownFormError("it keeps the statistics of scores that it has rounded")

@@ -113,7 +113,7 @@ def _solid(run: _Run, is_solid: Value) -> _Run:
 def _in_tiles(x: Value, rows: int) -> Value:
     """[outer, tiles, rows], where the last tile steps back."""
     outer, length = x.shape
-    if whole := length % rows and length // rows * rows:
-        ends = ops.slice_axis(x, 1, 0, whole), ops.slice_axis(x, 1, length - rows, length)
-        x = ops.concatenate(ends, 1)
+    if rest := length % rows:
+        whole_tiles = ops.slice_axis(x, 1, 0, length - rest)
+        x = ops.concatenate([whole_tiles, ops.slice_axis(x, 1, length - rows, length)], 1)
     return ops.reshape(x, (outer, x.shape[1] // rows, rows))

@@ -42,7 +42,7 @@ from stablehlo_lowering.passes.attention.logits import FLOATS, UnknownFormError
 from stablehlo_lowering.passes.attention.masks import Mask, as_number
 from stablehlo_lowering.passes.attention.precision import factor_dtype
 from stablehlo_lowering.passes.attention.regions import Region, Users
-from stablehlo_lowering.passes.attention.terms import Array, Product, Scaled, TermReader, matrix
+from stablehlo_lowering.passes.attention.terms import Array, ProductLeaf, Scaled, TermReader, matrix
 
 _MOST_MATRICES = 2  # In one sweep, whose sums must fit the cube's accumulator.
 
@@ -150,11 +150,11 @@ class _Sorter:
         self, x: Labelled, term: Scaled, kept: Label, swept: Label
     ) -> Result | None:
         parts, leaves = Factors.of(term.value, inner_gates=True), self._reader.leaves
-        products = parts.take(lambda y: isinstance(leaves.get(_stored(y)), Product))
+        products = parts.take(lambda y: isinstance(leaves.get(_stored(y)), ProductLeaf))
         if len(products) != 1 or ungated(term.value)[0]:
             return None
         product, factors = leaves[_stored(products[0])], self._take_constant(parts, swept)
-        assert isinstance(product, Product)
+        assert isinstance(product, ProductLeaf)
         beside, by = product if kept == self._region.query else product[::-1]
         if (reduction := self._products.get((parts.emit(self._ranks), by))) is None:
             return None

@@ -10,7 +10,7 @@ from stablehlo_lowering.ir.cube_effort import CubeEffort
 from stablehlo_lowering.ir.definitions import ELEMENTWISE
 from stablehlo_lowering.ir.graph import Graph, Type, Value
 from stablehlo_lowering.ir.sizes import ceil_divide, floor_power, round_up
-from stablehlo_lowering.ir.sweeps import SHORTEST_STEP, Product, Sweep
+from stablehlo_lowering.ir.sweeps import SHORTEST_STEP, Sweep, SweptProduct
 
 _SCORES = 64 * 256  # In a tile. Its halves leave the vector cores room for six of their size.
 _SUMS = 128 * 128  # What the cube's accumulator holds beside such a tile.
@@ -18,7 +18,9 @@ _ONLINE_SUMS = 64 * 128  # What the vector cores hold.
 _FACTOR_BYTES = 448 << 10  # Of the cube's operand buffer.
 _MOST_ROWS, _FEWEST_ROWS, _LONGEST_STEP = 128, 32, 256
 
-_CYCLES_IN_AN_OPERATION, _START_CYCLES = 2, 32 * 64 * 2  # The second for both cores' lanes.
+_CYCLES_IN_AN_OPERATION = 2
+# A call takes 32 cycles to start, in which the 64 lanes of both vector cores stand idle.
+_START_CYCLES = 32 * 64 * 2
 _ROW_CALLS = 4  # That go with each reduction, on one number for each row.
 _ROW_REDUCTION_LANES = 7 * 64 // 2
 
@@ -60,7 +62,7 @@ def effort_of(
     factors, planes = [], 0  # The width and the element size of each swept factor.
     for x in sweep.inputs:
         size = next(sizes)
-        if isinstance(x, Product):
+        if isinstance(x, SweptProduct):
             factors.append((x.swept.width, next(sizes)))
         elif x.kept and x.swept:
             planes += rows * step * size

@@ -47,7 +47,7 @@ from stablehlo_lowering.passes.attention.sweep_sizes import choose_tile, effort_
 from stablehlo_lowering.passes.attention.terms import (
     Array,
     Position,
-    Product,
+    ProductLeaf,
     TermReader,
     is_shift,
 )
@@ -95,7 +95,7 @@ def _substitute(result: Result, launch: _Launch) -> Substitute:
         axes = tuple(x for x in axes if x[0] in wanted.labels)
         return [ops.convert(arranged(Labelled(value, axes), wanted.axes), wanted.value.dtype)]
 
-    arrays = (x.array for x in (*result.factors, *result.gate.conditions))
+    arrays = [x.array for x in result.factors] + [x.array for x in result.gate.conditions]
     needs = [x.value for x in (*launch.arrays, *arrays)]
     return Substitute(needs, [result.array.value], emit, result.array.op.location)
 
@@ -165,7 +165,7 @@ class _Launch:
         masks = [x for x in hiding.masks if x in used]
         self._unmasked_terms = self._graph(terms, masks) if masks else self._terms
         self._matrices = {x: x.by for x in group.reductions if isinstance(x.by, Labelled)}
-        self._products = [x for x in self._inputs.values() if isinstance(x, Product)]
+        self._products = [x for x in self._inputs.values() if isinstance(x, ProductLeaf)]
         self._check(reader)
         self._rows, self._step = choose_tile(
             self._kept.size,
@@ -220,12 +220,12 @@ class _Launch:
             operands.append(x.value)
             return self._strides(x.labels, [label.size for label in x.labels])
 
-        inputs: list[ir.Product | ir.Strides] = []
+        inputs: list[ir.SweptProduct | ir.Strides] = []
         for term, leaf in self._inputs.items():
-            if isinstance(leaf, Product):
+            if isinstance(leaf, ProductLeaf):
                 factors = leaf if kept == self._region.query else leaf[::-1]
                 inputs.append(
-                    ir.Product(*(add(self._in_rows(x, values, leaf.dtype)) for x in factors))
+                    ir.SweptProduct(*(add(self._in_rows(x, values, leaf.dtype)) for x in factors))
                 )
             else:
                 inputs.append(add(self._input(leaf, term.dtype, values)))
@@ -313,7 +313,9 @@ class _Launch:
         return Labelled(value, (*rows, (Label(OTHER, value.shape[-1]),)))
 
     def _scratch(self, sweep: ir.Sweep) -> list[Type]:
-        tiles = [(self._step, x.dtype) for x, y in self._inputs.items() if isinstance(y, Product)]
+        tiles = [
+            (self._step, x.dtype) for x, y in self._inputs.items() if isinstance(y, ProductLeaf)
+        ]
         tiles += [(self._step, x.dtype) for x in self._matrices]
         tiles += [(x.width, F32) for x in sweep.matrices if sweep.is_online]
         rows = self._target.cube_cores * ir.CHANNEL_DEPTH * self._rows

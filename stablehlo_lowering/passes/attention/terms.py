@@ -60,7 +60,7 @@ class Position(NamedTuple):
     dtype: DType
 
 
-class Product(NamedTuple):
+class ProductLeaf(NamedTuple):
     """A leaf that the cube computes, from a matrix along the queries and one along the keys."""
 
     queries: Labelled
@@ -72,7 +72,7 @@ class Product(NamedTuple):
         return self.keys.value.dtype if self.keys.value.dtype == self.queries.value.dtype else F32
 
 
-Leaf = Array | Position | Product
+Leaf = Array | Position | ProductLeaf
 
 
 class Scaled(NamedTuple):
@@ -164,12 +164,12 @@ class TermReader:
             return self._operation(x)
         return Scaled(ops.convert(self._leaf(Array(x), x.value.dtype), dtype))
 
-    def _product(self, x: Labelled) -> Product | None:
+    def _product(self, x: Labelled) -> ProductLeaf | None:
         factors = operands_of(x) or []
         if any(map(self.spans_scores, factors)):
             return None
         factors.sort(key=lambda y: self._region.key in y.labels)
-        return Product(*(matrix(y, self._region) for y in factors))
+        return ProductLeaf(*(matrix(y, self._region) for y in factors))
 
     def _operation(self, x: Labelled) -> Scaled:
         operands = operands_of(x) or []
