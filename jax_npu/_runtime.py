@@ -53,7 +53,10 @@ class Runtime:
     @property
     def version(self) -> str:
         """JAX's persistent cache tells compiled programs apart by this and the chip's name."""
-        without = "".join(f", without {name}" for name in sorted(self.settings.disabled))
+        missing = self.settings.disabled | (
+            set() if self.settings.deterministic else {"determinism"}
+        )
+        without = "".join(f", without {name}" for name in sorted(missing))
         return f"{self.build}, with {self.memory_limit} bytes{without}"
 
     @property

@@ -19,7 +19,7 @@ from stablehlo_lowering.ir.addressing.index import Axis, Index
 from stablehlo_lowering.ir.addressing.strided import Strided, axes_for, inverse_of, window_of
 from stablehlo_lowering.ir.definitions import Role
 from stablehlo_lowering.ir.graph import Graph, Op, Type, Value, base, replay, rewrite, transform
-from stablehlo_lowering.ir.target import BURST_BYTES
+from stablehlo_lowering.ir.target import BURST_BYTES, LONGEST_ROW
 from stablehlo_lowering.passes.simplify import SIMPLIFY
 
 Shape = tuple[int, ...]
@@ -157,6 +157,10 @@ class _Chooser:
                 places = [_place(operand.shape, self._settled[user])(position)]
             elif user is not None and user.name == "matmul" and operand.rank > 1:
                 places.append(_flipped(operand.shape)(position))
+                # The library would copy the order with long rows, so that one is not free.
+                rows, columns = operand.shape[-2:]
+                if min(rows, columns) <= LONGEST_ROW < max(rows, columns):
+                    del places[1 if rows > columns else 0]
             yield _Border(x, _orders_of(x.shape, places))
 
 
