@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
 from jax_npu._ops.arguments import (
     P,
@@ -80,7 +80,7 @@ def custom_vjp(function: Callable[..., WithPullback]) -> Callable[..., Array]:
     return wrapper
 
 
-def weigh(weight: ArrayLike, x: Array) -> Array:
+def weigh(weight: Array, x: Array) -> Array:
     """`weight * x`, where a weight of 0 also cancels an infinity. A NaN still shows."""
     return weight * jnp.where((weight == 0) & jnp.isinf(x), 0, x)
 

@@ -95,7 +95,7 @@ CASES = {
     "ctc_loss concatenated": loss("ctc_loss", FRAMES[0], integers(1, 6, 6), *FRAMES[2:]),
     "cdist": Case(jax_npu.cdist, (normal(2, 4, 6), normal(2, 8, 6))),
     "cdist broadcast": Case(partial(jax_npu.cdist, p=3), (normal(2, 4, 6), normal(8, 6))),
-    "cdist mapped": Case(jax.vmap(jax_npu.cdist, (0, None)), (normal(2, 4, 6), normal(8, 6))),
+    "cdist mapped": Case(jax.vmap(lambda x: jax_npu.cdist(x, Y)), (normal(2, 4, 6),)),
     "batch norm": batch_norm(IMAGES, *CHANNELS),
     "batch norm in inference": batch_norm(IMAGES, *CHANNELS, training=False),
     "batch norm of rows": batch_norm(normal(4, 8, 6), *CHANNELS, uniform(4, 8, 1) < 0.7, axis=-1),
