@@ -53,10 +53,9 @@ class Runtime:
     @property
     def version(self) -> str:
         """JAX's persistent cache tells compiled programs apart by this and the chip's name."""
-        missing = self.settings.disabled | (
-            set() if self.settings.deterministic else {"determinism"}
-        )
-        without = "".join(f", without {name}" for name in sorted(missing))
+        without = "".join(f", without {name}" for name in sorted(self.settings.disabled))
+        if not self.settings.deterministic:
+            without += ", without determinism"
         return f"{self.build}, with {self.memory_limit} bytes{without}"
 
     @property

@@ -105,7 +105,8 @@ class Program:
     lengths: list[int]
     spoilt: str | None  # Which of the inputs has an awkward number,
     awkward: float  # that number,
-    place: int  # and its position along the length.
+    place: int  # its position along the length,
+    sequence: int  # and in the batch.
 
     def places(self, n):
         q, k = jnp.arange(self.queries)[:, None], jnp.arange(self.keys)
@@ -117,6 +118,11 @@ class Program:
         for name in self.masks:
             shown &= MASKS[name](*self.places(n))
         return shown
+
+    def kept(self):
+        return jax.random.bernoulli(
+            jax.random.key(0), 0.8 if self.dropout else 1.0, (self.queries, self.keys)
+        )
 
     def logits(self, q, k, n):
         dtype = jnp.promote_types(self.logit_type, q)
@@ -138,7 +144,7 @@ class Program:
 
     def attend(self, q, k, v, n):
         weights = SOFTMAXES[self.softmax](self.logits(q, k, n), self.shown(n)).astype(v.dtype)
-        kept = jax.random.bernoulli(jax.random.key(0), 0.8, (self.queries, self.keys))
+        kept = self.kept()
         if self.dropout == "multiply":
             weights *= (kept / 0.8).astype(v.dtype)
         elif self.dropout == "select":
@@ -220,6 +226,7 @@ def draw(random):
         spoilt=pick([None, "query", "key", "key", "value", "value"]),
         awkward=pick([np.nan, np.nan, np.inf, -np.inf, huge, -huge, huge]),
         place=pick([0, keys - 1, keys - 40, int(random.integers(keys))]),
+        sequence=int(random.integers(BATCH)),
     )
 
 
@@ -238,7 +245,7 @@ def inputs_of(program, random):
     }
     spoilt = {role: x.copy() for role, x in clean.items()}
     if program.spoilt:
-        at = {"b": random.integers(BATCH), "q": program.place % program.queries, "k": program.place}
+        at = {"b": program.sequence, "q": program.place % program.queries, "k": program.place}
         where = tuple(at.get(x, 0) for x in roles[program.spoilt][0])
         is_narrow = program.logit_type == jnp.float16 or program.spoilt == "value"
         is_cut = program.dtype == jnp.float16 and is_narrow and np.isfinite(program.awkward)
@@ -254,12 +261,13 @@ def compare(program, got, clean, spoilt, lengths):
 
     wanted = on_cpu(spoilt)
     ordinary = on_cpu(clean) if program.spoilt else wanted
+    # Rounding decides a derivative that a huge number goes into, so those are not checked.
+    is_defined = not np.isfinite(program.awkward) or is_inert(
+        program, lengths, wanted[0], ordinary[0]
+    )
     share = {jnp.float32: 3e-4, jnp.float16: 1e-2, jnp.bfloat16: 8e-2}[program.dtype]
     for i, (x, want, usual) in enumerate(zip(got, wanted, ordinary, strict=True)):
-        x, is_checked = np.asarray(x, np.float32), np.isfinite(want)
-        if i > 0 and np.isfinite(program.awkward):
-            # Rounding decides a derivative that a huge number goes into, so check the others.
-            is_checked &= reaches_nothing(program, wanted[0], ordinary[0])
+        x, is_checked = np.asarray(x, np.float32), np.isfinite(want) & (i == 0 or is_defined)
         # A row whose output is not finite may spoil the gradients of its query and its head's keys.
         if i == 1 and len(got) == 4:
             is_checked &= np.isfinite(wanted[0]).all(-1, keepdims=True)
@@ -274,21 +282,35 @@ def compare(program, got, clean, spoilt, lengths):
     out, want, usual = np.asarray(got[0], np.float32), wanted[0], ordinary[0]
     is_same = (out == want) | (np.isnan(out) & np.isnan(want))
     is_unread = np.isclose(out, usual, share, share * np.nan_to_num(abs(usual)).max())
-    is_unread &= is_hidden(program, lengths)
-    is_wrong = ~(np.isfinite(want) | is_same | is_unread)
+    is_wrong = ~np.isfinite(want) & ~is_same
+    if is_wrong.any():
+        is_wrong &= ~(is_unread & is_hidden(program, lengths))
     assert not is_wrong.any(), f"the output has {out[is_wrong][0]} for {want[is_wrong][0]}"
 
 
-def reaches_nothing(program, output, ordinary):
-    """Whether the awkward number left the output as it was, but for rows that are wholly masked."""
-    return program.spoilt is None or np.allclose(output, ordinary, equal_nan=True)
+def is_inert(program, lengths, output, ordinary):
+    """Whether the awkward number is masked wherever it goes, and has left the output as it was."""
+    if program.spoilt is None:
+        return True
+    shown = on_host(program.shown, lengths)[program.sequence]
+    shown = np.broadcast_to(shown, (1, 1, program.queries, program.keys))[0, 0]
+    met = (
+        shown[program.place % program.queries]
+        if program.spoilt == "query"
+        else shown.T[program.place]
+    )
+    return not met.any() and np.allclose(output, ordinary, equal_nan=True)
 
 
 def is_hidden(program, lengths):
     """Whether each element of the output is in a row from which the awkward key is hidden."""
-    with jax.default_device(jax.devices("cpu")[0]):
-        shown = np.asarray(program.shown(jnp.asarray(lengths)))[..., program.place]
+    shown = on_host(lambda n: program.shown(n) & program.kept(), lengths)[..., program.place]
     return ~shown.transpose(0, 3, 1, 2)[..., None] & (program.spoilt in ("key", "value"))
+
+
+def on_host(mask, lengths):
+    (shown,) = run_on("cpu", mask, lengths)
+    return np.broadcast_to(shown, (BATCH, *shown.shape[1:]))
 
 
 @contextlib.contextmanager
