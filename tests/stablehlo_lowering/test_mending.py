@@ -141,6 +141,28 @@ def test_the_padding_of_uneven_updates_is_not_scattered():
     np.testing.assert_array_equal(actual, x + np.bincount(indices))
 
 
+def test_indices_too_narrow_for_the_offsets_of_the_shards():
+    def function(x, indices):
+        taken = lax.gather(
+            x, indices, lax.GatherDimensionNumbers((), (0,), (0,)), (1,), mode="clip"
+        )
+        return taken, lax.scatter_add(
+            x, indices, taken, lax.ScatterDimensionNumbers((), (0,), (0,))
+        )
+
+    assert_right(function, [whole(1024), np.uint8([[3], [255]])], (on([4], "x"), None))
+
+
+def test_an_uneven_batch_of_unsigned_indices():
+    def function(x, indices):
+        indices = lax.with_sharding_constraint(indices, on([4], "x"))
+        return jax.vmap(lambda row, i: row.at[i].add(1))(x, indices)
+
+    x, indices = whole(5, 3), np.uint32([[0], [2], [1], [7], [0]])
+    actual = jax.jit(function, in_shardings=on([4]))(x, indices)
+    np.testing.assert_array_equal(actual, x + (indices == np.arange(3)))
+
+
 @pytest.mark.parametrize(
     ("images", "filters"),
     [

@@ -36,19 +36,23 @@ def _clamped(start: Array, last: int) -> Array:
 
 
 def mend_gather(site: Site) -> list[Array] | None:
-    """The partitioner does not expect the coordinates of one index on different devices."""
-    (x, indices), (result,) = site.operands, site.results
-    sharding = indices.sharding.whole_along(site.get("dimension_numbers")["index_vector_dim"])
-    if sharding == indices.sharding:
-        return None
-    return site.again([x, indices.resharded(sharding)], result.shape, result.sharding)
+    (x, given), (result,) = site.operands, site.results
+    indices = _plain_indices(given, site.get("dimension_numbers")["index_vector_dim"])
+    return None if indices is given else site.again([x, indices], result.shape, result.sharding)
+
+
+def _plain_indices(indices: Array, coordinates: int) -> Array:
+    """With all coordinates of an index on one device, in a type that holds any shard's offset."""
+    if ir.IntegerType(indices.element_type).width < 32:
+        indices = indices.converted(ir.IntegerType.get_signless(32))
+    return indices.resharded(indices.sharding.whole_along(coordinates))
 
 
 def mend_scatter(site: Site) -> list[Array] | None:
-    """As for a gather. The partitioner also applies the padding of uneven shards as updates."""
+    """The partitioner applies the padding of uneven shards as updates."""
     numbers, arity = site.get("scatter_dimension_numbers"), len(site.results)
     xs, given, updates = site.operands[:arity], site.operands[arity], site.operands[arity + 1 :]
-    indices = given.resharded(given.sharding.whole_along(numbers["index_vector_dim"]))
+    indices = _plain_indices(given, numbers["index_vector_dim"])
     index_axes = [i for i in range(len(indices.shape)) if i != numbers["index_vector_dim"]]
     update_axes = [
         i for i in range(len(updates[0].shape)) if i not in numbers["update_window_dims"]
@@ -58,8 +62,13 @@ def mend_scatter(site: Site) -> list[Array] | None:
     for axis, update_axis in zip(index_axes, update_axes, strict=True):
         counts = indices.sharding.count(axis), *(x.sharding.count(update_axis) for x in updates)
         even = round_up(indices.shape[axis], math.lcm(*counts))
-        if even > indices.shape[axis] and axis not in numbers["scatter_indices_batching_dims"]:
-            indices = _widened(indices)
+        if axis in numbers["scatter_indices_batching_dims"]:
+            # Padding here meets only padding. But the partitioner gathers uneven indices to fill
+            # them up, and aborts unless they are int32.
+            if indices.shape[axis] % indices.sharding.count(axis):
+                indices = indices.resharded(indices.sharding.whole_along(axis))
+        elif even > indices.shape[axis]:
+            # An update beyond the array is dropped.
             indices = stretch(indices, indices.scalar(max(xs[0].shape)), axis, 0, even)
             updates = [stretch(x, x.scalar(0), update_axis, 0, even) for x in updates]
             promises = dict.fromkeys(
@@ -68,9 +77,3 @@ def mend_scatter(site: Site) -> list[Array] | None:
     if indices is given:
         return None
     return site.again([*xs, indices, *updates], xs[0].shape, site.results[0].sharding, **promises)
-
-
-def _widened(indices: Array) -> Array:
-    """In a type that can point beyond the array, where updates are dropped."""
-    is_narrow = ir.IntegerType(indices.element_type).width < 32
-    return indices.converted(ir.IntegerType.get_signless(32)) if is_narrow else indices
