@@ -97,10 +97,24 @@ def gradient_of_sum_pooling(draw):
 
 def convolution(draw):
     lengths = draw.shape(draw.one_of(1, 1, 2))
-    sizes, strides, padding, base, own = zip(*(_axis(draw, x) for x in lengths), strict=True)
+    axes = [_axis(draw, x) for x in lengths]
     batch, inputs, outputs = (draw.one_of(1, 2, 3, 4, 8) for _ in range(3))
     groups = draw.one_of(2, 3, 4, 8)
-    features, batches = draw.one_of((1, 1), (1, 1), (groups, 1), (1, groups))
+    counts = draw.one_of((1, 1), (1, 1), (groups, 1), (1, groups))
+    return _convolution(draw, lengths, axes, batch, inputs, outputs, *counts)
+
+
+def grouped_product(draw):
+    """The partitioner takes a window of one tap, or of the whole axis, for part of a product."""
+    (length,), groups = draw.shape(1), draw.one_of(4, 8, 12)
+    axis = draw.one_of(1, length), 1, (0, 0), 1, 1
+    sizes = [draw.one_of(1, 1, 2, 4) for _ in range(3)]
+    case = _convolution(draw, [length], [axis], *sizes, *draw.one_of((groups, 1), (1, groups)))
+    return case if draw.chance(0.5) else _with_gradient(draw, *case, of=draw.below(2))
+
+
+def _convolution(draw, lengths, axes, batch, inputs, outputs, features, batches):
+    sizes, strides, padding, base, own = zip(*axes, strict=True)
     shapes = [
         (batch * batches, inputs * features, *lengths),
         (outputs * features * batches, inputs, *sizes),
@@ -181,6 +195,7 @@ KINDS = [
     convolution,
     gradient_of_images,
     gradient_of_filters,
+    grouped_product,
     alike_windows,
     cumulative,
 ]

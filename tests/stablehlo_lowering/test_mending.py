@@ -72,14 +72,20 @@ def test_shardings_are_followed_through_composites():
     assert_right(function, [whole(32, 6)], on([4], "x"))
 
 
-def test_axes_that_a_shard_map_leaves_to_the_compiler():
+def in_groups(x):
+    filters = whole(32, 4, 1)
+    return lax.conv_general_dilated(x[..., None], filters, [1], "VALID", feature_group_count=8)[
+        ..., 0
+    ]
+
+
+@pytest.mark.parametrize("function", [pooling_gradient, in_groups])
+def test_axes_that_a_shard_map_leaves_to_the_compiler(function):
     sharding = on([2, 4], "x", "y")
     options = {"in_specs": P("x"), "out_specs": P("x"), "axis_names": {"x"}}
-    mapped = jax.jit(jax.shard_map(pooling_gradient, mesh=sharding.mesh, **options))
+    mapped = jax.jit(jax.shard_map(function, mesh=sharding.mesh, **options))
     x = whole(4, 32)
-    np.testing.assert_array_equal(
-        mapped(jax.device_put(x, sharding)), *run_on("cpu", pooling_gradient, x)
-    )
+    np.testing.assert_array_equal(mapped(jax.device_put(x, sharding)), *run_on("cpu", function, x))
 
 
 def test_explicit_axes():
@@ -187,6 +193,15 @@ def test_both_gradients_of_a_convolution(groups, axes):
     arrays = [whole(2, 4, 32), whole(4, 4 // groups, 3)]
     shardings = on([2, 2, 2], *axes), on([2, 2, 2])
     assert_stays_sharded(assert_right(jax.grad(loss, (0, 1)), arrays, shardings, shardings))
+
+
+def test_a_pointwise_convolution_whose_groups_are_sharded():
+    def convolve(x, w):
+        return lax.conv_general_dilated(x, w, [1], "VALID", feature_group_count=4)
+
+    images = on([4, 2], "x", "y")
+    arrays = [whole(4, 12, 5), whole(8, 3, 1)]
+    assert_stays_sharded(assert_right(convolve, arrays, (images, on([4, 2], "y")), images))
 
 
 def test_taps_that_do_not_divide_meet_no_pixel_beyond_their_window():

@@ -117,6 +117,30 @@ class Site:
             result.set_type(ir.RankedTensorType.get(shape, result.type.element_type))
         return [constrained(result, sharding) for result in op.results]
 
+    def on_each_shard(
+        self, operands: Sequence[Array], shape: Shape, sharding: Sharding, **changed: ir.Attribute
+    ) -> Array:
+        """As `again`, but as in a `shard_map`, so the partitioner has no say. Shards are even."""
+
+        def shard_type(x: Array) -> ir.Type:
+            return ir.RankedTensorType.get(x.sharding.shard_shape(x.shape), x.element_type)
+
+        names = [ir.StringAttr.get(axis.name) for split in sharding.splits for axis in split]
+        op = sdy.ManualComputationOp(
+            [ir.RankedTensorType.get(shape, self.results[0].element_type)],
+            [x.value for x in operands],
+            sdy.TensorShardingPerValueAttr.get([x.sharding.attribute() for x in operands]),
+            sdy.TensorShardingPerValueAttr.get([sharding.attribute()]),
+            sdy.ManualAxesAttr.get(names),
+        )
+        body = op.regions[0].blocks.append(*map(shard_type, operands))
+        with ir.InsertionPoint(body):
+            unconstrained = sharding.with_splits(())
+            shards = [Array(x, unconstrained) for x in body.arguments]
+            (result,) = self.again(shards, sharding.shard_shape(shape), unconstrained, **changed)
+            sdy.ReturnOp([result.value])
+        return Array(op.results[0], sharding)
+
     def widen_to(self, wide: ir.Type) -> Site:
         """Changes the operation, all of whose arrays have one type, to work in another."""
         operands = [x.converted(wide) for x in self.operands]
@@ -150,7 +174,7 @@ def emit(
 
 
 def constrained(value: ir.Value, sharding: Sharding) -> Array:
-    if not sharding.splits:  # A scalar.
+    if not sharding.splits:  # A scalar, or a shard.
         return Array(value, sharding)
     return Array(sdy.ShardingConstraintOp(value, sharding.attribute()).result, sharding)
 

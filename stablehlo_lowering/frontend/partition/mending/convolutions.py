@@ -1,14 +1,17 @@
-"""Convolutions that are sharded along a spatial axis, or across their groups.
+"""Convolutions that are sharded along a spatial axis, or have groups.
 
 The partitioner has many ways with these, and some count a piece twice or abort. So each mesh axis
 is given one role. The partitioner is left to exchange halos only if the filters are whole.
 Otherwise each device's stretch of the images becomes examples, or features, of its own.
+It often forgets about groups, so it is never shown them sharded.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+
+from jaxlib.mlir import ir
 
 from stablehlo_lowering.frontend.partition.mending.arrays import (
     Array,
@@ -122,13 +125,16 @@ class _Convolution:
                     continue
                 taken = {y.name for split in plan.values() for y in split}
                 split = tuple(y for y in x.sharding.splits[role.axes[which]] if y.name not in taken)
-                while not self._can_share(role, shard_count(split)):
+                while not self._can_share(role, split):
                     split = split[:-1]
                 if split:
                     plan[role] = split
         return plan
 
-    def _can_share(self, role: _Role, shards: int) -> bool:
+    def _can_share(self, role: _Role, split: Split) -> bool:
+        shards = shard_count(split)
+        if self._group_count > 1 and any(axis.is_part for axis in split):
+            return False  # `on_each_shard` takes only whole mesh axes.
         if role in map(_taps_along, self._spatial):
             return shards <= self._arrays[1].shape[role.filters]
         return role != self._groups or self._group_count % shards == 0
@@ -143,23 +149,40 @@ class _Convolution:
 
     def is_plain(self) -> bool:
         given = [x.sharding for x in self._arrays]
-        if any(max(map(Sharding.count, given, axis.axes)) > 1 for axis in self._spatial):
-            return False
-        is_planned = given == self._shardings(self.whole.plan)
-        return self._group_count == 1 or (is_planned and not self._needs_own_sum(self.whole))
+        counts = [
+            count for axis in self._spatial for count in map(Sharding.count, given, axis.axes)
+        ]
+        return self._group_count == 1 and all(count == 1 for count in counts)
 
     def run(self, work: _Work) -> Array:
         for_images, for_filters, for_result = self._shardings(work.plan)
         images, filters = work.images.resharded(for_images), work.filters.resharded(for_filters)
         work = replace(work, images=images, filters=filters)
+        is_grouped = self._group_count > 1
         for axis in self._spatial:
             if _taps_along(axis) in work.plan:
                 return self._share_taps(_undilated(work, axis), axis)
-            if _windows_along(axis) in work.plan and any(for_filters.splits):
+            if _windows_along(axis) in work.plan and (is_grouped or any(for_filters.splits)):
                 return self._share_windows(_undilated(work, axis), axis)
-        if self._needs_own_sum(work):
+        if not is_grouped or not work.plan:
+            return self._convolve(work, for_result)
+        if self._sum in work.plan:
             return self._sum_as_groups(work)
-        return self._convolve(work, for_result)
+        return self._convolve_each_shard(work, for_result)
+
+    def _convolve_each_shard(self, work: _Work, sharding: Sharding) -> Array:
+        """Devices share only examples and groups, so none needs another."""
+        images = evened(work.images, work.images.scalar(0), self._examples.images)
+        shards = shard_count(work.plan.get(self._groups, ()))
+        result = self._site.on_each_shard(
+            [images, work.filters],
+            self._shape(replace(work, images=images)),
+            sharding,
+            feature_group_count=integer(max(self._feature_groups // shards, 1)),
+            batch_group_count=integer(max(work.batch_groups // shards, 1)),
+            **_attributes(work.windows),
+        )
+        return cut_to(result, self._shape(work))
 
     def _convolve(self, work: _Work, sharding: Sharding) -> Array:
         images, along = work.images, [Window()] * len(work.images.shape)
@@ -172,9 +195,7 @@ class _Convolution:
             [tame_images, work.filters],
             self._shape(replace(work, images=tame_images, windows=windows)),
             sharding,
-            batch_group_count=integer(work.batch_groups),
-            lhs_dilation=integers([x.spacing for x in windows.values()]),
-            **placement(list(windows.values())),
+            **_attributes(windows),
         )
         return cut_to(result, self._shape(work))
 
@@ -244,11 +265,6 @@ class _Convolution:
         )
         return emit("add", [total, rest], total.shape, total.sharding)
 
-    def _needs_own_sum(self, work: _Work) -> bool:
-        """With batch groups, jaxlib 0.10 adds up all devices' results, even those of copies."""
-        shards = shard_count(work.plan.get(self._sum, ()))
-        return work.batch_groups > 1 and 1 < shards < work.images.sharding.devices
-
     def _sum_as_groups(self, work: _Work) -> Array:
         """Each device's features become groups of their own, whose results are added up."""
         shards = shard_count(work.plan[self._sum])
@@ -268,6 +284,11 @@ class _Convolution:
         )
         made = self._groups.result
         return parts.split(made, shards, work.plan.get(self._groups, ())).summed(made)
+
+
+def _attributes(windows: dict[_Role, Window]) -> dict[str, ir.Attribute]:
+    spacings = integers([x.spacing for x in windows.values()])
+    return {"lhs_dilation": spacings, **placement(list(windows.values()))}
 
 
 def _taps_along(axis: _Role) -> _Role:

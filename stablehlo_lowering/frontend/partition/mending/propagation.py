@@ -98,7 +98,7 @@ def _read(
             part = axis.sub_axis_info
             size = sizes[axis.name] if part is None else sdy.SubAxisInfoAttr(part).size
             if size > 1 and axis.name not in manual:
-                axes.append(MeshAxis(axis.name, size, axis))
+                axes.append(MeshAxis(axis.name, size, part is not None, axis))
         return tuple(axes)
 
     splits = tuple(map(split, attribute.dimension_shardings))

@@ -16,6 +16,7 @@ class MeshAxis(NamedTuple):
 
     name: str
     size: int
+    is_part: bool
     attribute: ir.Attribute
 
 
@@ -44,6 +45,9 @@ class Sharding:
 
     def whole_along(self, *axes: int) -> Sharding:
         return self.with_splits(() if i in axes else x for i, x in enumerate(self.splits))
+
+    def shard_shape(self, shape: Iterable[int]) -> list[int]:
+        return [length // self.count(axis) for axis, length in enumerate(shape)]
 
     def attribute(self) -> ir.Attribute:
         """It is closed, so that propagation adds nothing."""
