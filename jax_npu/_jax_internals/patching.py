@@ -80,7 +80,7 @@ class Patch:
         if callable(original) and not inspect.isfunction(inspect.unwrap(original)):
             return  # A function in C++ does not tell its parameters.
         found = list(inspect.signature(original).parameters)
-        expected = []
+        expected: list[str] = []
         for parameter in self._parameters:
             if parameter.kind is parameter.VAR_POSITIONAL:
                 found = found[: len(expected)]
