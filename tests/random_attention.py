@@ -137,10 +137,14 @@ class Program:
             return s
         if self.masking == "select":
             return jnp.where(self.shown(n), s, fill)
-        if self.masking == "add":
-            return s + jnp.where(self.shown(n), 0, fill)
-        bias = jnp.where(self.shown(n), 0, fill).astype(q.dtype)
-        return s + lax.optimization_barrier(lax.stop_gradient(bias) * (1 + 0 * n[0]))
+        bias = jnp.where(self.shown(n), 0, fill)
+        if self.masking == "bias":  # The compiler cannot tell that this one is a mask.
+            bias = lax.optimization_barrier(bias.astype(q.dtype) * (1 + 0 * n[0]))
+        if dtype == self.logit_type:
+            return s + bias
+        # The oracle computes in float32, but a fill must absorb as much as it does in the program.
+        form = jnp.finfo(self.logit_type)
+        return jnp.where(bias == 0, s, lax.reduce_precision(s + bias, form.nexp, form.nmant))
 
     def attend(self, q, k, v, n):
         weights = SOFTMAXES[self.softmax](self.logits(q, k, n), self.shown(n)).astype(v.dtype)
@@ -256,8 +260,7 @@ def inputs_of(program, random):
 
 def compare(program, got, clean, spoilt, lengths):
     def on_cpu(arrays):
-        wide = dataclasses.replace(program, logit_type=jnp.float32)
-        return run_on("cpu", wide.run, *(x.astype(np.float32) for x in arrays), lengths)
+        return run_on("cpu", program.run, *(x.astype(np.float32) for x in arrays), lengths)
 
     wanted = on_cpu(spoilt)
     ordinary = on_cpu(clean) if program.spoilt else wanted
