@@ -130,7 +130,7 @@ def _attribute_of(value: ir.Value) -> sdy.TensorShardingAttr | None:
             return sdy.TensorShardingAttr(marks[_SHARDING]) if _SHARDING in marks else None
         name = "in_shardings" if op.name == "sdy.manual_computation" else _SHARDING
     else:
-        result = ir.OpResult(value)
+        result: ir.OpResult = ir.OpResult(value)
         op, number = result.owner.operation, result.result_number
         for name in "sharding", "out_sharding":  # Of a reshard, and of Shardy's collectives.
             if op.name.startswith("sdy.") and name in op.attributes:
