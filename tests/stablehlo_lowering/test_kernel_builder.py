@@ -128,13 +128,15 @@ def test_a_loop_yields_a_tile_from_outside_only_if_it_runs(trips, is_made_again)
 @pytest.mark.parametrize("element", ["i32", "i64"])
 def test_a_sum_may_hold_a_scalar_twice(element):
     def sums(x, s, spread, three):
-        return [(s + x) + s, (x + s) + (x * 2 + s), spread + s, (x + three) + 3]
+        one, zero = three - 2, three - 3
+        plain = [(s + x) + s, (x + s) + (x * 2 + s), spread + s, (x + three) + 3]
+        return [*plain, (x + s) * one + s, one * (x + s) + s, (x + s) - zero + s]
 
     k, dtype = KernelBuilder(random_products.TARGET), f"int{element[1:]}"
     s, three = k.argument(7, element), k.constant(3, element)
     tiles = sums(k.buffer("x", element).load(0, (64,)), s, s.splat((64,)), three + three - three)
     for row, tile in enumerate(tiles):
         k.buffer("out", element).store(tile, row * 64)
-    x, out = whole_numbers(64).astype(dtype), np.zeros((4, 64), dtype)
+    x, out = whole_numbers(64).astype(dtype), np.zeros((7, 64), dtype)
     random_products.run(k, {"x": x, "out": out})
     np.testing.assert_array_equal(out, sums(x, 7, np.full(64, 7), 3))

@@ -202,7 +202,13 @@ class Tile:
                 size = math.prod(a.shape) * element_bytes(a.element)
                 self.writer.constant_tiles[scalar.name, a.shape] = size
         text = f"{a._spelling(name)} {a.name}, {b.name} : {a.type}"
-        return a._derive(text, a.element, a.shape, b)
+        result = a._derive(text, a.element, a.shape, b)
+        # The vendor compiler drops these, so a sum goes on through them.
+        if (name, other.known) in (("multiply", 1), ("subtract", 0)):
+            result.addends = a.addends
+        elif (name, self.known) == ("multiply", 1):
+            result.addends = b.addends
+        return result
 
     def _add_with_scalars(self, other: Tile) -> Tile:
         """Newer compilers crash on a sum of integer tiles that holds one scalar twice.
