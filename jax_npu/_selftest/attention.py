@@ -29,6 +29,11 @@ def _heads_first(q: Array, k: Array, v: Array) -> Array:
     return jax.nn.softmax(jnp.where(jnp.tri(_LENGTH - 2, _LENGTH, 2), q @ k.mT, -jnp.inf)) @ v
 
 
+def _added_padding(q: Array, k: Array, v: Array) -> Array:
+    is_real = jnp.arange(_LENGTH) < _LENGTHS[:, None, None, None]
+    return attend(q, k, v, jnp.where(is_real, 0, -1e9))
+
+
 def _in_a_scan(q: Array, k: Array, v: Array) -> Array:
     return jax.lax.scan(lambda x, _: (attend(x, k, v, is_causal=True), None), q, length=2)[0]
 
@@ -42,6 +47,7 @@ _FORMS: dict[str, Form] = {
     "a full mask": lambda q, k, v: attend(
         q, k, v, mask=normal(_LENGTH, _LENGTH) > 0, is_causal=True
     ),
+    "added padding": _added_padding,
     "a bias": lambda q, k, v: attend(q, k, v, normal(_HEADS, _LENGTH, _LENGTH, dtype=q.dtype)),
 }
 
