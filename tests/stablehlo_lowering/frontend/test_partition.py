@@ -1,7 +1,7 @@
 """Sharded `jit` and `pmap`, against the same program on one CPU device.
 
-For a long sweep:
-JAX_NPU_DEVICE_COUNT=8 python tests/stablehlo_lowering/test_partition.py FIRST_SEED LAST_SEED
+For a long sweep, set JAX_NPU_DEVICE_COUNT=8 and run:
+python tests/stablehlo_lowering/frontend/test_partition.py FIRST_SEED LAST_SEED
 """
 
 import functools

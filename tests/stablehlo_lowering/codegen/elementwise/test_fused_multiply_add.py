@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from tests.stablehlo_lowering.elementwise.awkward_values import assert_identical, run
+from tests.stablehlo_lowering.codegen.elementwise.awkward_values import assert_identical, run
 
 # What `lax.fma` lowers to, which the oldest JAX lacks.
 fma = lax.composite(lambda a, b, c: a * b + c, "npu.fma")
