@@ -245,6 +245,17 @@ def _skips_along(index: Index, axis: Axis) -> bool:
     return is_near and not any(_runs_along(index, x) for x in index.axes)
 
 
+def _tiles_in_transit(step: int, is_crossed: bool) -> int:
+    """How many tiles a load or a store needs, if its lanes lie `step` elements apart in memory."""
+    second_buffer = 1
+    if step == 1:
+        return second_buffer
+    if is_crossed:
+        return second_buffer + 2  # To transpose it.
+    with_skipped_elements, shuffle_pattern = min(2 * step, 16), 1
+    return second_buffer + with_skipped_elements + shuffle_pattern
+
+
 def _bytes_per_lane(body: Body, column: Axis, is_crossed: bool, shared: frozenset[Axis]) -> int:
     """An estimate of the buffer for each lane of a tile, less what varies on just `shared` axes."""
     full_size = [
@@ -254,9 +265,7 @@ def _bytes_per_lane(body: Body, column: Axis, is_crossed: bool, shared: frozense
     for value, index in body.accesses:
         if index.axes != shared and any(column in axes_of(atom) for atom in index.terms):
             step = abs(index.terms.get(column, 2))  # Without a stride, it may be shuffled.
-            # A second buffer; two more to transpose; or what is skipped, and the shuffle's lanes.
-            extra = 0 if step == 1 else 2 if is_crossed else min(2 * step, 16) + 1
-            in_transit += max(value.dtype.itemsize, 4) * (1 + extra)
+            in_transit += max(value.dtype.itemsize, 4) * _tiles_in_transit(step, is_crossed)
     widest = max([4, *(x.value.dtype.itemsize for x in full_size)])
     # What has one lane for each row counts only if rows are short.
     for_rows = [x for x in body.expressions if x.axes and column not in x.axes and not x.reduces]

@@ -16,7 +16,7 @@ from stablehlo_lowering.ir.scatter_axes import update_axes
 from stablehlo_lowering.ir.target import Target
 from stablehlo_lowering.passes.legalize import rough_cycles as rough
 from stablehlo_lowering.passes.legalize.rules import for_target
-from stablehlo_lowering.passes.legalize.scatter_launches import Plan, Rows, plan_scatter
+from stablehlo_lowering.passes.legalize.scatter_launches import Rows, ScatterPlan, plan_scatter
 
 _MAX_SELECTS = 4  # Updates to one group that are worth a select over all of it, each.
 _SMALL = 1 << 14  # Elements that cost less to pass over than a launch does.
@@ -186,7 +186,7 @@ class _Layout(NamedTuple):
 
     grouped: int
     split: int
-    plan: Plan
+    plan: ScatterPlan
 
 
 def _row_start(scatter: _Scatter) -> int:

@@ -20,6 +20,7 @@ from stablehlo_lowering.passes.legalize.long_products import is_product
 _CHUNK = 2048  # Slots that a kernel searches at once.
 _MAX_SLAB_ROW, _MAX_STREAMED_ROW = 8192, 1024  # Bytes.
 _MIN_COLLISIONS = 4  # Updates for each row, below which they are always applied in order.
+_STEPS_TO_ADDRESS = 4  # Scalar operations that find a target, read it and write it back.
 _SEARCH_CALLS = 7
 
 
@@ -36,7 +37,7 @@ class Rows(NamedTuple):
     width: int
 
 
-class Plan(NamedTuple):
+class ScatterPlan(NamedTuple):
     """`run(targets, slots, updates)` gives the results, and takes a core roughly `cycles`."""
 
     cycles: float
@@ -44,17 +45,17 @@ class Plan(NamedTuple):
     run: Callable[[Sequence[Value], Value, Sequence[Value]], Sequence[Value]]
 
 
-def plan_scatter(rows: Rows, body: Graph, target: Target) -> Plan:
+def plan_scatter(rows: Rows, body: Graph, target: Target) -> ScatterPlan:
     return min(_plans(rows, body, target), key=lambda plan: plan.cycles)
 
 
-def _plans(rows: Rows, body: Graph, target: Target) -> Iterator[Plan]:
+def _plans(rows: Rows, body: Graph, target: Target) -> Iterator[ScatterPlan]:
     updates, kind = rows.groups * rows.updates, ops.reduction_kind(body)
     share = updates / target.vector_cores
     lanes = round_up(rows.width, 8) if rows.pitch > 1 else 1
     row_bytes = lanes * sum(max(x.dtype.itemsize, 4) for x in body.results)
     cycles = updates * rough.SEARCH + 3 * share * (rough.WAIT + row_bytes * rough.BYTE)
-    yield Plan(cycles, rows, partial(_by_dma, rows, body))
+    yield ScatterPlan(cycles, rows, partial(_by_dma, rows, body))
 
     if row_bytes > _MAX_SLAB_ROW:
         return
@@ -63,10 +64,10 @@ def _plans(rows: Rows, body: Graph, target: Target) -> Iterator[Plan]:
     may_reorder = kind and not is_product(body) and is_crowded and rows.width == rows.pitch
     if kind and may_reorder and rows.pitch == 1:
         cycles = share * rows.group_size * rough.MASKED_REDUCTION
-        yield Plan(cycles, rows, partial(_by_reduction, kind))
+        yield ScatterPlan(cycles, rows, partial(_by_reduction, kind))
     for copies in range(1, target.vector_cores + 1 if may_reorder else 2):
         cycles, layout = _lay_out(rows, row_bytes, copies, target)
-        yield Plan(cycles, rows, partial(_by_slabs, layout, body))
+        yield ScatterPlan(cycles, rows, partial(_by_slabs, layout, body))
 
 
 def _lay_out(rows: Rows, row_bytes: int, copies: int, target: Target) -> tuple[float, _Slabs]:
@@ -207,7 +208,9 @@ def _slab_effort(
     chunk = min(_CHUNK, 8192 // rows.width) if layout.is_streamed else _CHUNK
     chunks = layout.tasks * ceil_divide(layout.seen, chunk)
     calls = 0 if is_scalar else len(body.ops) + (ops.reduction_kind(body) is None)
-    steps = 4 + len(body.ops) + len(updates) * (updates[0].size > 1) + is_cut
+    # Scalar operations for each update. One number that stands for all of them is read only once.
+    update_reads = len(updates) if updates[0].size > 1 else 0
+    steps = _STEPS_TO_ADDRESS + len(body.ops) + update_reads + (1 if is_cut else 0)
     moved = layout.parts * slots.bytes + max(layout.copies, 2) * sum(x.bytes for x in targets)
     # Streamed rows arrive while earlier ones are applied, and take about as long.
     moved += sum(x.bytes for x in updates) * (layout.parts if is_scalar else 1)

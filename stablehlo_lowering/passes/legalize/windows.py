@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from stablehlo_lowering.ir.dtypes import I32
 from stablehlo_lowering.ir.graph import Graph, Op, Value, constant, full
 from stablehlo_lowering.ir.regions import plain_comparison, scalar_region, vectorized
 from stablehlo_lowering.ir.sizes import ceil_divide
+from stablehlo_lowering.ir.windows import Window
 from stablehlo_lowering.passes.legalize.cumulative import cumulative
 from stablehlo_lowering.passes.legalize.long_products import reduce_in_range
 from stablehlo_lowering.passes.legalize.rules import rule
@@ -20,24 +20,7 @@ from stablehlo_lowering.passes.legalize.rules import rule
 _MAX_UNROLLED = 16  # Taps. Up to here a window is one elementwise expression, which fuses.
 
 
-class _Axis(NamedTuple):
-    """How windows move along one axis. `spacing` dilates the array, and `dilation` the window."""
-
-    taps: int = 1
-    stride: int = 1
-    low: int = 0
-    high: int = 0
-    spacing: int = 1
-    dilation: int = 1
-
-    def count(self, padded_length: int) -> int:
-        return (padded_length - (self.taps - 1) * self.dilation - 1) // self.stride + 1
-
-    def is_cumulative(self, length: int) -> bool:
-        return self in (_Axis(length, low=length - 1), _Axis(length, high=length - 1))
-
-
-def _axes(op: Op) -> list[_Axis]:
+def _axes(op: Op) -> list[Window]:
     rank = op.operands[0].rank
     taps, strides, spacings, dilations = (
         op.attrs.get(name) or (1,) * rank
@@ -45,14 +28,14 @@ def _axes(op: Op) -> list[_Axis]:
     )
     padding = op.attrs.get("padding") or ((0, 0),) * rank
     lows, highs = ([pair[side] for pair in padding] for side in (0, 1))
-    return list(map(_Axis, taps, strides, lows, highs, spacings, dilations))
+    return list(map(Window, taps, strides, lows, highs, spacings, dilations))
 
 
-def _windows(x: Value, fill: Value | float, axes: Sequence[_Axis]) -> Value:
+def _windows(x: Value, fill: Value | float, axes: Sequence[Window]) -> Value:
     """An array with the axes of the result, and then one for the taps along each of those."""
     gaps = [a.spacing - 1 for a in axes]
+    shape = [*map(Window.count, axes, x.shape), *(a.taps for a in axes)]
     x = ops.pad(x, fill, [a.low for a in axes], [a.high for a in axes], gaps)
-    shape = [*map(_Axis.count, axes, x.shape), *(a.taps for a in axes)]
     steps = [*enumerate(a.stride for a in axes), *enumerate(a.dilation for a in axes)]
     return ops.view(x, shape, [0] * x.rank, steps)
 
@@ -85,7 +68,7 @@ def _fold_taps(
 def _reduce_window(op: Op) -> Sequence[Value]:
     arity, axes, body = len(op.results), _axes(op), scalar_region(op)
     xs, inits = op.operands[:arity], op.operands[arity:]
-    moving = [axis for axis, a in enumerate(axes) if a != _Axis()]
+    moving = [axis for axis, a in enumerate(axes) if a != Window()]
     if len(moving) == 1 and axes[axis := moving[0]].is_cumulative(xs[0].shape[axis]):
         return cumulative(xs, inits, axis, body, reverse=axes[axis].high > 0)
 
@@ -99,7 +82,7 @@ def _reduce_window(op: Op) -> Sequence[Value]:
     return _fold_taps(lambda *values: vectorized(body, values[:-1]), inits, windows, labels)
 
 
-def _pool(x: Value, kind: str, axes: Sequence[_Axis]) -> Value:
+def _pool(x: Value, kind: str, axes: Sequence[Window]) -> Value:
     """Reduces each window with one of `ops.REDUCTIONS`, in any order."""
     taps = [a.taps for a in axes]
     identity = full((), dtypes.identity(kind, x.dtype), x.dtype)
@@ -113,8 +96,8 @@ def _pool(x: Value, kind: str, axes: Sequence[_Axis]) -> Value:
         # Axis by axis, the work is the sum of the taps and not their product.
         split = overlapping[0]
         wide = ops.convert(x, dtypes.total_type(x.dtype)) if kind == "add" else x
-        part = _pool(wide, kind, [a if axis == split else _Axis() for axis, a in enumerate(axes)])
-        total = _pool(part, kind, [_Axis() if axis == split else a for axis, a in enumerate(axes)])
+        part = _pool(wide, kind, [a if axis == split else Window() for axis, a in enumerate(axes)])
+        total = _pool(part, kind, [Window() if axis == split else a for axis, a in enumerate(axes)])
         return ops.convert(total, x.dtype)
     return reduce_in_range(_windows(x, identity, axes), kind, range(x.rank, 2 * x.rank))
 
@@ -137,7 +120,7 @@ def _select_and_scatter(op: Op) -> Value:
     chosen = _choose(x, scalar_region(op), axes, numbers[tuple(slice(a.taps) for a in axes)])
 
     covering = [
-        _Axis(
+        Window(
             reach,
             low=reach - 1 - a.low // a.stride,
             high=ceil_divide((a.low + n), a.stride) - count,
@@ -162,7 +145,7 @@ def _select_and_scatter(op: Op) -> Value:
     return ops.view(result, x.shape, starts, [(axis, 1) for axis in range(rank)])
 
 
-def _choose(x: Value, keeps: Graph, axes: Sequence[_Axis], labels: np.ndarray) -> Value:
+def _choose(x: Value, keeps: Graph, axes: Sequence[Window], labels: np.ndarray) -> Value:
     """The label of the tap that each window ends on, if it stays while `keeps(best, next)`."""
 
     def challenge(best: Value, choice: Value, value: Value, label: Value) -> list[Value]:

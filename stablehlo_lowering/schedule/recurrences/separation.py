@@ -94,7 +94,9 @@ class Separation:
             lengths = [x.array.size, *(step for _, limit, step in window.dynamic if limit)]
             if stride < 0 or offset % block >= stride or any(n % block for n in lengths):
                 raise Inseparable
-            offset += offset % block * (self._lanes - 1)
+            # Once its block is transposed, each of the `stride` columns is a row of all the lanes.
+            column = offset % block
+            offset = offset - column + column * self._lanes
         buffer = self.buffers.setdefault(Planar(x.array, max(stride, 1)), len(self.buffers))
         return Slot(buffer, offset, has_lanes=stride != 0)
 

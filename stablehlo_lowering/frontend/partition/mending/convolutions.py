@@ -32,12 +32,12 @@ from stablehlo_lowering.frontend.partition.mending.moves import (
 )
 from stablehlo_lowering.frontend.partition.mending.shardings import Sharding, Split, shard_count
 from stablehlo_lowering.frontend.partition.mending.windows import (
-    Window,
     placement,
     read_windows,
     tamed,
 )
 from stablehlo_lowering.ir.sizes import ceil_divide
+from stablehlo_lowering.ir.windows import Window
 
 _NO_AXIS = -1
 
@@ -55,7 +55,7 @@ class _Role:
         return self.images, self.filters, self.result
 
 
-Plan = dict[_Role, Split]
+Sharing = dict[_Role, Split]
 
 
 @dataclass(frozen=True)
@@ -65,10 +65,10 @@ class _Work:
     images: Array
     filters: Array
     windows: dict[_Role, Window]
-    plan: Plan
+    plan: Sharing
     batch_groups: int
 
-    def plan_with(self, role: _Role, *, as_part_of: _Role) -> Plan:
+    def plan_with(self, role: _Role, *, as_part_of: _Role) -> Sharing:
         others = {x: split for x, split in self.plan.items() if x != role}
         return others | {as_part_of: self.plan[role] + self.plan.get(as_part_of, ())}
 
@@ -116,9 +116,9 @@ class _Convolution:
         by_axis = dict(zip(self._spatial, windows, strict=True))
         self.whole = _Work(images, filters, by_axis, self._plan(roles), batch_groups)
 
-    def _plan(self, roles: Sequence[_Role]) -> Plan:
+    def _plan(self, roles: Sequence[_Role]) -> Sharing:
         """Leaves the images where they are if it can, then the filters, and then the result."""
-        plan: Plan = {}
+        plan: Sharing = {}
         for which, x in enumerate(self._arrays):
             for role in roles:
                 if role.axes[which] == _NO_AXIS or role in plan:
@@ -139,7 +139,7 @@ class _Convolution:
             return shards <= self._arrays[1].shape[role.filters]
         return role != self._groups or self._group_count % shards == 0
 
-    def _shardings(self, plan: Plan) -> list[Sharding]:
+    def _shardings(self, plan: Sharing) -> list[Sharding]:
         """Of the images, the filters and the result."""
         shardings = []
         for which, x in enumerate(self._arrays):

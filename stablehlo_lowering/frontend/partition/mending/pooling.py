@@ -12,12 +12,12 @@ from stablehlo_lowering.frontend.partition.mending.arrays import Array, Site, in
 from stablehlo_lowering.frontend.partition.mending.moves import cut_to, sliced, with_halos
 from stablehlo_lowering.frontend.partition.mending.shardings import Sharding
 from stablehlo_lowering.frontend.partition.mending.windows import (
-    Window,
     placement,
     read_windows,
     tamed,
 )
 from stablehlo_lowering.ir.sizes import ceil_divide
+from stablehlo_lowering.ir.windows import Window
 
 _LOSERS = {"GE": -math.inf, "LE": math.inf}
 _TYPES_WITH_INFINITY = ("f16", "bf16", "f32", "f64")

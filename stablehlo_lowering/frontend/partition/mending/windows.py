@@ -3,38 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 from jaxlib.mlir import ir
 
 from stablehlo_lowering.frontend.partition.mending.arrays import Array, Site, integers
 from stablehlo_lowering.frontend.partition.mending.moves import Padding, padded
-
-
-class Window(NamedTuple):
-    """How windows move along one axis. `spacing` dilates the array, and `dilation` the window."""
-
-    taps: int = 1
-    stride: int = 1
-    low: int = 0
-    high: int = 0
-    spacing: int = 1
-    dilation: int = 1
-
-    @property
-    def reach(self) -> int:
-        return (self.taps - 1) * self.dilation + 1
-
-    @property
-    def padding(self) -> Padding:
-        return Padding(self.low, self.high, self.spacing - 1)
-
-    def count(self, length: int) -> int:
-        return (self.padding.length(length) - self.reach) // self.stride + 1
-
-    def unpadded(self) -> Window:
-        return self._replace(low=0, high=0, spacing=1)
+from stablehlo_lowering.ir.windows import Window
 
 
 def read_windows(site: Site, taps: Sequence[int], spacings: str, dilations: str) -> list[Window]:
@@ -71,7 +46,8 @@ def tamed(
             window = window._replace(high=window.high + missing * window.stride)
             is_dilated = window.spacing > 1 and axis not in keeps_spacing
             if is_dilated or min(window.low, window.high) < 0:
-                window, padding = window.unpadded(), window.padding
+                padding = Padding(window.low, window.high, window.spacing - 1)
+                window = window.unpadded()
         paddings.append(padding)
         simpler.append(window)
     if any(map(any, paddings)):

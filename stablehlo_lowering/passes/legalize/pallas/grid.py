@@ -13,13 +13,13 @@ from stablehlo_lowering.passes.legalize.pallas.call import Call, stored_arrays
 from stablehlo_lowering.passes.legalize.pallas.control import Tracer, kernel_rules, number
 from stablehlo_lowering.passes.legalize.pallas.memory import Memory
 from stablehlo_lowering.passes.legalize.pallas.phases import phases_of
-from stablehlo_lowering.passes.legalize.pallas.plan import Plan
+from stablehlo_lowering.passes.legalize.pallas.plan import GridPlan
 from stablehlo_lowering.passes.legalize.pallas.ranges import Ranges
 
 _MOST_CORES = 1 << 10
 
 
-def trace_core(call: Call, plan: Plan, buffers: Mapping[int, int]) -> Graph:
+def trace_core(call: Call, plan: GridPlan, buffers: Mapping[int, int]) -> Graph:
     ranges = Ranges()
 
     def run(core: Value, cores: Value) -> list[Value]:
@@ -35,7 +35,7 @@ def trace_core(call: Call, plan: Plan, buffers: Mapping[int, int]) -> Graph:
 
 
 class _Grid:
-    def __init__(self, call: Call, plan: Plan, tracer: Tracer) -> None:
+    def __init__(self, call: Call, plan: GridPlan, tracer: Tracer) -> None:
         self.call, self.plan, self.tracer, self.memory = call, plan, tracer, tracer.memory
         unknown = iter(call.inputs)
         self.lengths = [self._read(next(unknown)) if n is None else number(n) for n in call.grid]

@@ -23,7 +23,7 @@ Corner = tuple[int, Mapping[int, int]]
 
 
 @dataclass(frozen=True)
-class Plan:
+class GridPlan:
     """A task is one place along the `parallel` axes. It runs the other axes' steps in order."""
 
     parallel: tuple[int, ...]
@@ -36,7 +36,7 @@ class Plan:
         return math.prod(call.grid[axis] or 0 for axis in self.parallel) or None
 
 
-def plan_call(call: Call) -> Plan:
+def plan_call(call: Call) -> GridPlan:
     survey, axes = _Survey(call), [axis for axis, n in enumerate(call.grid) if n != 1]
     # A kernel that writes to an aliased input means to write to the output.
     shared = {x for x in call.aliases if x in call.written or not survey.of(x)}
@@ -66,7 +66,7 @@ def plan_call(call: Call) -> Plan:
         in_turn = parallel if result in held else axes
         if (result in held or reads_first) and survey.are_apart([operand, result], in_turn):
             shared.add(operand)
-    return Plan(tuple(parallel), held, frozenset(shared), frozenset(owned))
+    return GridPlan(tuple(parallel), held, frozenset(shared), frozenset(owned))
 
 
 def _starts_scratch_anew(call: Call, survey: _Survey, inner: Collection[int]) -> bool:

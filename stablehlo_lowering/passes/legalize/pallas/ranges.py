@@ -183,7 +183,9 @@ def _expanded(op: Op) -> Linear | None:
     if op.name == "view":
         return _viewed(a, op)
     if op.name == "multiply":
-        return None if a.terms and b.terms else a * b.constant if a.terms else b * a.constant
+        if a.terms and b.terms:  # A product of two unknowns is not linear.
+            return None
+        return a * b.constant if a.terms else b * a.constant
     return a - b if op.name == "subtract" else a + b
 
 

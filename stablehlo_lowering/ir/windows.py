@@ -1,0 +1,31 @@
+"""Sliding windows, as pooling and convolutions have them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Window(NamedTuple):
+    """How windows move along one axis. `spacing` dilates the array, and `dilation` the window."""
+
+    taps: int = 1
+    stride: int = 1
+    low: int = 0
+    high: int = 0
+    spacing: int = 1
+    dilation: int = 1
+
+    @property
+    def reach(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    def count(self, length: int) -> int:
+        """How many windows there are on an axis that has yet to be padded and dilated."""
+        padded = self.low + length + max(length - 1, 0) * (self.spacing - 1) + self.high
+        return (padded - self.reach) // self.stride + 1
+
+    def is_cumulative(self, length: int) -> bool:
+        return self in (Window(length, low=length - 1), Window(length, high=length - 1))
+
+    def unpadded(self) -> Window:
+        return self._replace(low=0, high=0, spacing=1)
