@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxlib import xla_client
 
+from jax_npu._garbage import collected_seldom
 from jax_npu._jax_internals import waiting
 from jax_npu._progress import progress_shown
 
@@ -112,7 +113,7 @@ class Compiler:
             kernel_compiler = self.kernel_compiler
         self._compiling_threads.add(threading.get_ident())
         try:
-            with progress_shown(kernel_compiler):
+            with progress_shown(kernel_compiler), collected_seldom():
                 program = stablehlo_lowering.compile_module(
                     code, options, target, kernel_compiler, runtime.settings.dump_dir
                 )
