@@ -7,33 +7,37 @@ Run it again to resume, with more `--steps` once it has finished.
 """
 
 import argparse
+import codecs
 import hashlib
 import sys
 from functools import partial
 from pathlib import Path
 
-import charset_normalizer
 import jax
 import llama
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
+from bs4 import UnicodeDammit
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from tqdm import trange
 
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "gb18030"]  # The last includes GBK.
+WITHOUT_A_MARK = ["utf-8", "gb18030"]  # They are tried in turn. The second includes GBK.
+ENCODINGS = [*WITHOUT_A_MARK, "utf-16le", "utf-16be"]
 
 
 def read_text(path: Path) -> str:
     """The same text gives the same string, whatever its encoding and line ends."""
-    found = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, preemptive_behaviour=False)
-    if (best := found.best()) is None or "\0" in (text := str(best)):
-        raise ValueError("it is not text in UTF-8, UTF-16 or GBK. Save it as UTF-8")
-    if not text.strip():
+    data = path.read_bytes()
+    decoded = UnicodeDammit(data, user_encodings=WITHOUT_A_MARK)
+    text = decoded.unicode_markup or ""
+    if not text.strip() or data in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
         raise ValueError("it is empty")
-    print(f"Read {len(text)} characters in the encoding {best.encoding}")
+    if decoded.original_encoding not in ENCODINGS or "\0" in text:
+        raise ValueError("it is not text in UTF-8, GBK, or UTF-16 with its mark. Save it as UTF-8")
+    print(f"Read {len(text)} characters in the encoding {decoded.original_encoding}")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

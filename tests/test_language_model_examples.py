@@ -210,11 +210,18 @@ def test_the_learning_rate_must_be_positive(rate, capsys):
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "gbk"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gbk"])
 def test_a_text_is_the_same_however_it_is_saved(tmp_path, encoding, line_end):
     for text in "今天天气很好。\n我想去公园散步。\n", "A plain line.\n" * 900 + "It says 你好.\n":
         (tmp_path / "text").write_text(text, encoding, newline=line_end)
         assert finetune.read_text(tmp_path / "text") == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_accents_that_would_also_be_gbk_stay_accents(tmp_path, encoding):
+    text, mark = "Hyvää päivää, määrä on täällä.\n", "" if encoding == "utf-8" else "\ufeff"
+    (tmp_path / "text").write_text(mark + text, encoding)
+    assert finetune.read_text(tmp_path / "text") == text
 
 
 @pytest.mark.parametrize(
@@ -222,6 +229,9 @@ def test_a_text_is_the_same_however_it_is_saved(tmp_path, encoding, line_end):
     [
         (b"", "is empty"),
         (b"\xef\xbb\xbf", "is empty"),
+        (b"\xff\xfe", "is empty"),
+        ("w1 w2\n".encode("utf-16-le"), "is not text"),
+        ("A café.\n".encode("cp1252"), "is not text"),
         (" \r\n".encode("utf-16"), "is empty"),
         (np.random.default_rng(0).bytes(999), "is not text"),
         (b"w1", "only 1 tokens: add more text"),
