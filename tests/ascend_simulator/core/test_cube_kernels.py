@@ -185,7 +185,8 @@ def without(pattern):
         (without("set_pipe = #hivm.pipe<PIPE_FIX>"), "race: PIPE_M writes .* PIPE_FIX"),
         (lambda x: x.replace("value = 163840 : i64", "value = 520000 : i64"), "outside L1"),
         (lambda x: x.replace("value = 32768 : i64", "value = 120000 : i64"), "outside L0C"),
-        (lambda x: x.replace("d0 * 163840", "d0 * 263840"), "device allocation"),
+        # A smaller stride could land in another allocation, depending on where those lie.
+        (lambda x: x.replace("d0 * 163840", f"d0 * {2**50}"), "device allocation"),
     ],
 )
 def test_damaged_synchronisation_and_addresses_fault(damage, message):
