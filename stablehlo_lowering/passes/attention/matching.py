@@ -216,11 +216,9 @@ class _Matcher:
                 return Polynomial.unknown(mask) * Polynomial.number(off + on)
         if x.value.dtype not in FLOATS:
             return None
-        if x.name == "select":
-            for kept, zero in (1, 2), (2, 1):
-                if as_number(operands[zero]) == 0:
-                    mask = self._masks.read(operands[0], negated=kept == 2)
-                    return Polynomial.unknown(mask) * self._polynomial(operands[kept], depth - 1)
+        if x.name == "select" and (gated := self._as_gated(operands)):
+            mask, kept = gated
+            return Polynomial.unknown(mask) * self._polynomial(kept, depth - 1)
         if x.name in _ARITHMETIC and (is_member or region.key in x.labels or x.name == "negate"):
             sides = [self._polynomial(y, depth - 1) for y in operands]
             if x.name == "divide":
@@ -239,6 +237,13 @@ class _Matcher:
             return Polynomial.sum((self._summed(a), c) for a, c in terms.items())
         elif self._saved_max is None and self._maximised(x) == self._logits:
             return Polynomial.unknown(_Symbol.MAX)
+        return None
+
+    def _as_gated(self, operands: list[Labelled]) -> tuple[Mask, Labelled] | None:
+        """A select's mask and what it keeps, if its other choice is 0."""
+        for kept, zero in (1, 2), (2, 1):
+            if as_number(operands[zero]) == 0:
+                return self._masks.read(operands[0], negated=kept == 2), operands[kept]
         return None
 
     def _weight_gradient(self, cotangent: Labelled, value: Labelled) -> Polynomial | None:
@@ -303,14 +308,12 @@ class _Matcher:
         """The keys to which the last selects confine `x`, whatever they select from."""
         x = source(x)
         operands = self._region.operands.get(x.op, []) if x.value.op else []
-        if x.name == "select":
-            for kept, zero in (1, 2), (2, 1):
-                if as_number(operands[zero]) == 0:
-                    mask = self._masks.read(operands[0], negated=kept == 2)
-                    return mask & self._zero_outside(operands[kept])
-        elif x.name in ("convert", "negate") and operands:
+        if x.name == "select" and (gated := self._as_gated(operands)):
+            mask, kept = gated
+            return mask & self._zero_outside(kept)
+        if x.name in ("convert", "negate") and operands:
             return self._zero_outside(operands[0])
-        elif scaling := as_scaling(x):
+        if scaling := as_scaling(x):
             return self._zero_outside(scaling[0])
         return Mask()
 
