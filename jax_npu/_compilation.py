@@ -22,8 +22,8 @@ from jax_npu._progress import progress_shown
 
 if TYPE_CHECKING:
     from jax_npu._runtime import Runtime
-    from stablehlo_lowering.ir.target import Target
     from stablehlo_lowering.program import HostCallback, Program
+    from stablehlo_lowering.target import Target
     from stablehlo_lowering.toolchain import KernelCompiler
 
 # PJRT's error codes.
@@ -179,7 +179,7 @@ class Compiler:
         return code or _INTERNAL, message.encode(errors="backslashreplace")
 
     def _target(self, options: bytes, homes: Sequence[tuple[int, int]]) -> Target:
-        from stablehlo_lowering.ir.target import Seat
+        from stablehlo_lowering.target import Seat
 
         ids = _device_ids(_device_assignment(options)) if len(set(homes)) > 1 else ()
         seats = tuple(Seat(*homes[device], device) for device in ids)

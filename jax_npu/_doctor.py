@@ -87,7 +87,7 @@ def _last_step() -> str:
 
 
 def _sample(kind: str) -> str:
-    from stablehlo_lowering.codegen.builder import KernelBuilder
+    from stablehlo_lowering.tiles import KernelBuilder
 
     k = KernelBuilder(_runtime.start().target())
     tile = k.buffer("in", "f32").load(0, (32, 32), (32, 1))

@@ -22,11 +22,8 @@ from jax_npu._version import __version__
 from pjrt_plugin import _plugin
 
 if TYPE_CHECKING:
-    from stablehlo_lowering.ir.target import Target
+    from stablehlo_lowering.target import Target
     from stablehlo_lowering.toolchain import LastStep
-
-# Chips that CANN knows and its kernel compiler does not, each with one whose cores are the same.
-_COMPILED_AS = {"Ascend910_9363": "Ascend910_9362"}
 
 
 @dataclass(frozen=True)
@@ -60,10 +57,10 @@ class Runtime:
 
     @property
     def compiler_target(self) -> str:
-        return _COMPILED_AS.get(self.soc, self.soc)
+        return self.target().chip.compiled_as or self.soc
 
     def target(self) -> Target:
-        from stablehlo_lowering.ir.target import Target
+        from stablehlo_lowering.target import Target
 
         return Target.of(self.soc, self.vector_cores, self.memory_limit, self.settings.disabled)
 

@@ -5,42 +5,42 @@ from __future__ import annotations
 from pathlib import Path
 
 from stablehlo_lowering.codegen import launches
-from stablehlo_lowering.codegen.builder import KernelSource
 from stablehlo_lowering.codegen.link import link
 from stablehlo_lowering.dump import Dump
 from stablehlo_lowering.frontend.importer import import_module
 from stablehlo_lowering.frontend.partition import tidy_partitioned
 from stablehlo_lowering.frontend.source import read_module
-from stablehlo_lowering.ir.target import Target
-from stablehlo_lowering.passes.attention import fuse_attention
+from stablehlo_lowering.kernels.attention import fuse_attention
 from stablehlo_lowering.passes.idioms import replace_idioms
 from stablehlo_lowering.passes.layout import assign_layouts
 from stablehlo_lowering.passes.legalize import has_rule, legalize
+from stablehlo_lowering.passes.long_rows import avoid_long_rows
 from stablehlo_lowering.passes.placement import place_arrays
 from stablehlo_lowering.passes.prefetch import prefetch_weights
 from stablehlo_lowering.passes.quantised.rules import quantised_products
+from stablehlo_lowering.passes.recurrences import fuse_recurrences
+from stablehlo_lowering.passes.residuals import shrink_residuals
 from stablehlo_lowering.passes.rounding import skip_harmless_roundings
 from stablehlo_lowering.passes.short_pieces import select_short_pieces
 from stablehlo_lowering.passes.simplify import simplify
+from stablehlo_lowering.passes.splitting import split_reductions
 from stablehlo_lowering.passes.stacks import slice_stacks
 from stablehlo_lowering.passes.word_pairs import split_wide_integers
 from stablehlo_lowering.program import Kernel, Program
 from stablehlo_lowering.program.text import describe
 from stablehlo_lowering.schedule.arena import lay_out
 from stablehlo_lowering.schedule.batching import batch
-from stablehlo_lowering.schedule.cost.report import cost_of
-from stablehlo_lowering.schedule.cost.tasks import workspace_bytes
+from stablehlo_lowering.schedule.estimate.report import cost_of
+from stablehlo_lowering.schedule.estimate.tasks import workspace_bytes
 from stablehlo_lowering.schedule.fusion import fuse
-from stablehlo_lowering.schedule.long_rows import avoid_long_rows
 from stablehlo_lowering.schedule.memory import Interface, assign_memory
 from stablehlo_lowering.schedule.ordering import order
 from stablehlo_lowering.schedule.overlap import hide_latency, mark_overlap
-from stablehlo_lowering.schedule.recurrences import fuse_recurrences
 from stablehlo_lowering.schedule.rematerialise import rematerialise
-from stablehlo_lowering.schedule.residuals import shrink_residuals
-from stablehlo_lowering.schedule.splitting import split_reductions
 from stablehlo_lowering.schedule.tiling import choose_tiles
 from stablehlo_lowering.schedule.work import Plan, Work
+from stablehlo_lowering.target import Target
+from stablehlo_lowering.tiles import KernelSource
 from stablehlo_lowering.toolchain import BufferOverflow, CompilerFailure, KernelCompiler
 
 

@@ -18,8 +18,8 @@ os.environ["XLA_FLAGS"] = " ".join([*ORACLE_FLAGS, os.environ.get("XLA_FLAGS", "
 
 def pytest_configure():
     """Every pass is verified, and a kernel that needs the universal emitter fails its test."""
-    from stablehlo_lowering.codegen import emitters
     from stablehlo_lowering.dump import Dump
+    from stablehlo_lowering.kernels.fused import emitters
 
     Dump.always_verifies = True
     emitters.EMITTERS = (emitters.PackedEmitter, emitters.TiledEmitter)

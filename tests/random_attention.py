@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from stablehlo_lowering.passes import attention
+from stablehlo_lowering.kernels import attention
 from tests.attention_forms import chunked_gradients, custom_jvp_softmax, plain_softmax, scale_for
 from tests.cpu_oracle import run_on
 

@@ -14,9 +14,9 @@ import ml_dtypes
 import numpy as np
 
 import ascend_simulator
-from stablehlo_lowering.codegen.builder import KernelBuilder
-from stablehlo_lowering.ir.target import Target
 from stablehlo_lowering.program import Scalar
+from stablehlo_lowering.target import Target
+from stablehlo_lowering.tiles import KernelBuilder
 from stablehlo_lowering.toolchain import Assembler, KernelCompiler
 
 sys.path += [str(Path(__file__).parent / "ascend_simulator" / x) for x in ("", "core")]

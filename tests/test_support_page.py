@@ -1,7 +1,7 @@
 from jaxlib.mlir.dialects import stablehlo
 
 from docs import support_page
-from stablehlo_lowering.codegen.elementwise import OPERATIONS
+from stablehlo_lowering.tiles.elementwise import OPERATIONS
 
 
 def test_the_page_is_current():

@@ -6,14 +6,13 @@ import logging
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 
-from stablehlo_lowering.codegen import elementwise, emitters
-from stablehlo_lowering.codegen.builder import KernelBuilder, KernelSource
-from stablehlo_lowering.codegen.kernels import KERNELS
 from stablehlo_lowering.ir.sizes import ceil_power
-from stablehlo_lowering.ir.target import Target
+from stablehlo_lowering.kernels.fused import emitters
+from stablehlo_lowering.kernels.fused.tiling import best_tile
 from stablehlo_lowering.schedule.batching import Likeness
-from stablehlo_lowering.schedule.tiling import best_tile
 from stablehlo_lowering.schedule.work import Batch, Compute, Plan, Work
+from stablehlo_lowering.target import Target
+from stablehlo_lowering.tiles import KernelBuilder, KernelSource, elementwise
 
 logger = logging.getLogger(__name__)
 
@@ -117,8 +116,8 @@ def _build(work: Compute, target: Target, config: Config) -> tuple[KernelBuilder
     if task.body is None:
         values = (*task.op.in_place_operands, *task.op.results)
         buffers = [k.buffer(work.places[x], elementwise.storage(x.dtype)) for x in values]
-        KERNELS[task.op["kind"]](**dict(task.op["parameters"]))(k, *buffers)
-        return k, task.op["kind"]
+        task.op["design"].write(k, *buffers)
+        return k, task.op["design"].name
     tile = task.tile if k.target == target else best_tile(task.body, k.target)[0]
     emitter = emitters.emitters_for(tile)[config.emitter]
     emitter(k, task.body, tile, work.places, work.loop_depth).write()

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from stablehlo_lowering import program
-from stablehlo_lowering.codegen.builder import KernelSource
 from stablehlo_lowering.codegen.launches import Calls, kernel_sources
 from stablehlo_lowering.ir.addressing.domain import row_major_strides
 from stablehlo_lowering.ir.addressing.strided import dense_part
@@ -26,6 +25,7 @@ from stablehlo_lowering.schedule.work import (
     Work,
     label_of,
 )
+from stablehlo_lowering.tiles import KernelSource
 
 
 def link(

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from stablehlo_lowering.ir import dtypes
 from stablehlo_lowering.ir.dtypes import DType
 
 
@@ -54,26 +55,15 @@ class Definition:
         return {position: position for position in range(count.get(self.overwrites, 0))}
 
 
-class LaneCost(NamedTuple):
-    """What an elementwise operation takes on a tile."""
-
-    calls: int  # Of the vector unit. They drive compile time and the use of the on-chip buffer.
-    cycles: int  # Of the vector unit, for every 64 lanes.
-    scalar_operations: int  # For every lane, where the vector unit has no instruction.
-    temporaries: int = 0  # The most tiles that it holds at once, beside its operands.
-    float64_operations: int = 0  # Those of the scalar ones that are float64's, and skip padding.
-
-
 @dataclass(frozen=True, kw_only=True)
 class Elementwise(Definition):
-    """Both functions take the type of the last operand.
-
-    `cost` also takes the result's type, the operand's value if it is known, and whether to round.
-    """
+    """`kinds` are the kinds of type that the last operand may have."""
 
     arity: int
-    supports: Callable[[DType], bool]
-    cost: Callable[[DType, DType, Any, bool], LaneCost]
+    kinds: tuple[Callable[[DType], bool], ...]
+
+    def supports(self, dtype: DType) -> bool:
+        return any(is_of_kind(dtype) for is_of_kind in self.kinds)
 
 
 class Products(NamedTuple):
@@ -127,9 +117,7 @@ DEFINITIONS: dict[str, Definition] = {
     "matmul": Definition(Role.OPAQUE, ("swapped", "hf32"), ("may_narrow",)),
     "transfer": Definition(Role.OPAQUE, ("to_host",)),
     "step": Definition(Role.OPAQUE, ("step", "ties"), (), Overwrites.TIES),
-    "kernel": Definition(
-        Role.OPAQUE, ("kind", "parameters", "effort", "ties"), (), Overwrites.TIES
-    ),
+    "kernel": Definition(Role.OPAQUE, ("design", "effort", "ties"), (), Overwrites.TIES),
     "case": Definition(Role.CONTROL, (), ("ties",), Overwrites.TIES),
     "while": Definition(Role.CONTROL, (), ("tidy",), Overwrites.CARRIES),
     "repeat": Definition(Role.CONTROL, ("count",), ("tidy", "prefetches"), Overwrites.CARRIES),
@@ -138,11 +126,36 @@ DEFINITIONS: dict[str, Definition] = {
     ),
 }
 
-# An elementwise operation is defined by its row in `codegen/elementwise/table.py`, beside the code
-# that computes it, so that adding one touches that file alone.
-ELEMENTWISE: dict[str, Elementwise] = {}
+_FLOATS, _INTEGERS = (dtypes.is_float,), (dtypes.is_integer,)
+_NUMBERS, _BITS = _FLOATS + _INTEGERS, (dtypes.BOOL.__eq__, *_INTEGERS)
+_ALL = _FLOATS + _BITS
 
 
-def define_elementwise(definitions: Mapping[str, Elementwise]) -> None:
-    ELEMENTWISE.update(definitions)
-    DEFINITIONS.update(definitions)
+def _elementwise(
+    names: str, arity: int, kinds: tuple[Callable[[DType], bool], ...], *attributes: str
+) -> dict[str, Elementwise]:
+    optional = (*attributes, "unrounded")
+    definition = Elementwise(Role.ELEMENTWISE, optional=optional, arity=arity, kinds=kinds)
+    return dict.fromkeys(names.split(), definition)
+
+
+# By StableHLO's names. `tiles/elementwise/table.py` says how each is computed.
+ELEMENTWISE = {
+    **_elementwise("add multiply maximum minimum", 2, _ALL),
+    **_elementwise("subtract divide remainder power", 2, _NUMBERS),
+    **_elementwise("negate abs sign", 1, _NUMBERS),
+    **_elementwise("select clamp", 3, _ALL),
+    **_elementwise("compare", 2, _ALL, "direction", "total_order"),
+    **_elementwise("convert bitcast_convert", 1, _ALL),
+    **_elementwise("and or xor", 2, _BITS),
+    **_elementwise("not", 1, _BITS),
+    **_elementwise("shift_left shift_right_arithmetic shift_right_logical", 2, _INTEGERS),
+    **_elementwise("popcnt count_leading_zeros", 1, _INTEGERS),
+    **_elementwise("reduce_precision", 1, _FLOATS, "exponent_bits", "mantissa_bits"),
+    **_elementwise("is_finite floor ceil round_nearest_even round_nearest_afz", 1, _FLOATS),
+    **_elementwise("sqrt rsqrt cbrt logistic tanh erf sine cosine tan", 1, _FLOATS),
+    **_elementwise("exponential exp2 exponential_minus_one log log2 log_plus_one", 1, _FLOATS),
+    **_elementwise("atan2", 2, _FLOATS),
+    **_elementwise("fma", 3, _FLOATS),
+}
+DEFINITIONS.update(ELEMENTWISE)

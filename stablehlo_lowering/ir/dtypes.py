@@ -78,3 +78,14 @@ def identity(kind: str, dtype: DType) -> float:
 def total_type(dtype: DType) -> DType:
     """The type that partial results of a reduction are kept in."""
     return F32 if is_float(dtype) and dtype.itemsize < 4 else dtype
+
+
+def fits_int8(dtype: DType) -> bool:
+    return is_integer(dtype) and highest(dtype) <= highest(I8)
+
+
+def holds(wide: DType, narrow: DType) -> bool:
+    """Whether `narrow` is a small type, and `wide` surely has all its values."""
+    if is_integer(narrow) and narrow.itemsize == 1:
+        return wide in (F16, BF16, F32, I16, I32)
+    return wide == F32 and narrow in (F16, BF16, F32)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Union
@@ -255,6 +255,13 @@ class Rules(dict[str | Role, Rule]):
             return function
 
         return register
+
+    def joined(self, *others: Mapping[str | Role, Rule]) -> Rules:
+        """One table of all their rules. No two may be for the same key."""
+        whole = Rules(self)
+        for key, rule in (item for table in others for item in table.items()):
+            whole.rule(key)(rule)
+        return whole
 
     def find(self, op: Op) -> Rule | None:
         return self.get(op.name) or (op.role and self.get(op.role)) or self.get("*")

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -340,24 +340,32 @@ def case(index: Value, branches: Sequence[Callable[[], Iterable[Value]]]) -> Seq
 # Work that fusion does not look into. Operands and results are dense, row-major and aligned.
 
 
+class Design(Protocol):
+    """Says how to write one kernel. Equal designs write the same one."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def write(self) -> Callable[..., None]:
+        """Takes a `KernelBuilder`, and a `Buffer` for each operand and each result."""
+
+
 def call_kernel(
-    kind: str,
+    design: Design,
     operands: Sequence[Value],
     types: Sequence[Type],
     effort: Effort | CubeEffort,
     *,
     in_place: Mapping[int, int] | None = None,
-    **parameters: Any,
 ) -> Sequence[Value]:
-    """Launches the kernel of `codegen/kernels` that is named `kind`, built with `parameters`.
+    """Launches one of our own kernels.
 
     Result r starts as operand `in_place[r]`, and the kernel then sees one buffer for both. A result
     that nobody uses serves as scratch memory.
     """
-    named, ties = tuple(parameters.items()), tuple((in_place or {}).items())
-    return emit_many(
-        "kernel", operands, types, kind=kind, parameters=named, effort=effort, ties=ties
-    )
+    ties = tuple((in_place or {}).items())
+    return emit_many("kernel", operands, types, design=design, effort=effort, ties=ties)
 
 
 def operand_address(position: int) -> Address:

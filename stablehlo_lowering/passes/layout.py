@@ -19,8 +19,8 @@ from stablehlo_lowering.ir.addressing.index import Axis, Index
 from stablehlo_lowering.ir.addressing.strided import Strided, axes_for, inverse_of, window_of
 from stablehlo_lowering.ir.definitions import Role
 from stablehlo_lowering.ir.graph import Graph, Op, Type, Value, base, replay, rewrite, transform
-from stablehlo_lowering.ir.target import BURST_BYTES, LONGEST_ROW
 from stablehlo_lowering.passes.simplify import SIMPLIFY
+from stablehlo_lowering.target.chips import BURST_BYTES, LONGEST_ROW
 
 Shape = tuple[int, ...]
 Order = tuple[int, ...]  # The axes, from the outermost in memory to the innermost.

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.definitions import Role
 from stablehlo_lowering.ir.graph import Graph, Op, Rules, Value, locate, replay, rewrite
-from stablehlo_lowering.ir.target import Target
 from stablehlo_lowering.passes.simplify import SIMPLIFY
 from stablehlo_lowering.program import Collective
+from stablehlo_lowering.target import Target
 
 _EARLY_SHARE = 8  # This part of what a trip gathers, and at least one array, is fetched ahead.
 

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.definitions import Role
 from stablehlo_lowering.ir.graph import Graph, Op, Rules, Value, rewrite
-from stablehlo_lowering.ir.target import BLOCK_BYTES
 from stablehlo_lowering.passes.simplify import SIMPLIFY
+from stablehlo_lowering.target.chips import BLOCK_BYTES
 
 _RULES = Rules()
 

@@ -20,6 +20,7 @@ import numpy as np
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.addressing.strided import window_of
 from stablehlo_lowering.ir.definitions import Role
+from stablehlo_lowering.ir.folding.algebra import exact_function
 from stablehlo_lowering.ir.graph import (
     Graph,
     Op,
@@ -32,9 +33,8 @@ from stablehlo_lowering.ir.graph import (
     trace,
     transform,
 )
-from stablehlo_lowering.ir.target import COPY_ALIGNMENT
 from stablehlo_lowering.passes.simplify import SIMPLIFY
-from stablehlo_lowering.passes.simplify.algebra import exact_function
+from stablehlo_lowering.target.chips import COPY_ALIGNMENT
 
 _MOST_TRIPS = 1 << 22  # A start is worked out for every trip, to see that it moves evenly.
 _MOST_STEPS = 16  # Operations between the counter and a start.

@@ -6,16 +6,15 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
+from stablehlo_lowering.cost import machine
 from stablehlo_lowering.frontend.source import Source
 from stablehlo_lowering.ir import ops
 from stablehlo_lowering.ir.addressing.domain import flat, size_of
 from stablehlo_lowering.ir.graph import Graph, Op, Type
-from stablehlo_lowering.ir.target import COPY_ALIGNMENT, Target
+from stablehlo_lowering.kernels.fused.body import Body, Store
 from stablehlo_lowering.program import Address
 from stablehlo_lowering.schedule.batching import MOST_SETS
-from stablehlo_lowering.schedule.body import Body, Store
-from stablehlo_lowering.schedule.cost import machine
-from stablehlo_lowering.schedule.cost.tasks import task_timing
+from stablehlo_lowering.schedule.estimate.tasks import task_timing
 from stablehlo_lowering.schedule.liveness import renames
 from stablehlo_lowering.schedule.storage import Assignment
 from stablehlo_lowering.schedule.task import Block, Task
@@ -29,6 +28,8 @@ from stablehlo_lowering.schedule.work import (
     Storage,
     Work,
 )
+from stablehlo_lowering.target import Target
+from stablehlo_lowering.target.chips import COPY_ALIGNMENT
 
 _LARGEST_SPLAT = 4096  # Bytes of one repeated number that may be kept among the constants.
 

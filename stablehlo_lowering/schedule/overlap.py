@@ -15,13 +15,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-from stablehlo_lowering.ir.target import Target
-from stablehlo_lowering.schedule.cost.tasks import task_seconds
+from stablehlo_lowering.schedule.estimate.tasks import task_seconds
 from stablehlo_lowering.schedule.liveness import peak_bytes
 from stablehlo_lowering.schedule.ordering import Edges, dependencies, overwrites
 from stablehlo_lowering.schedule.rematerialise import SPARE_SHARE
 from stablehlo_lowering.schedule.task import Block, Lane, Task
 from stablehlo_lowering.schedule.work import Done, Plan, Start, Storage, Work, lane_of, map_plans
+from stablehlo_lowering.target import Target
 
 _MOST_RUNNING = 64
 _MOST_HELD = 2  # Transfers in a lane whose sources are alive only for them.

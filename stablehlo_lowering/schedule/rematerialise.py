@@ -9,8 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from stablehlo_lowering.ir.graph import Value
-from stablehlo_lowering.ir.target import Target
-from stablehlo_lowering.schedule.cost.tasks import task_timing
+from stablehlo_lowering.schedule.estimate.tasks import task_timing
 from stablehlo_lowering.schedule.liveness import (
     Holders,
     bytes_alive,
@@ -19,6 +18,7 @@ from stablehlo_lowering.schedule.liveness import (
     renames,
 )
 from stablehlo_lowering.schedule.task import Block, Task
+from stablehlo_lowering.target import Target
 
 SPARE_SHARE = 16  # This part of memory is left to CANN itself and to the arena's gaps.
 _MOST_ROUNDS = 64

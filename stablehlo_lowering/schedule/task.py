@@ -6,25 +6,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from stablehlo_lowering.ir.addressing.index import Axis
 from stablehlo_lowering.ir.graph import Op, Value
+from stablehlo_lowering.kernels.fused.body import Body, PackedTile, TileShape
 from stablehlo_lowering.program import Collective
-from stablehlo_lowering.schedule.body import Body
 
-# A tile's length along each of its axes, outermost first.
-TileShape = Mapping[Axis, int]
 Lane = Literal["collective", "transfer"]
-
-
-class PackedTile(dict[Axis, int]):
-    """A tile that lies in one row, with no padding between its axes. See `schedule/packing.py`.
-
-    Its `planes` lie outermost, so that a reduction or a broadcast along them takes whole rows.
-    """
-
-    def __init__(self, lengths: TileShape, planes: frozenset[Axis]) -> None:
-        super().__init__(lengths)
-        self.planes = planes
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from stablehlo_lowering.ir.graph import Op, Value
 from stablehlo_lowering.ir.sizes import round_up
-from stablehlo_lowering.ir.target import COPY_ALIGNMENT
 from stablehlo_lowering.program import Address
 from stablehlo_lowering.schedule.task import Lane, Task
+from stablehlo_lowering.target.chips import COPY_ALIGNMENT
 
 
 class Slice(NamedTuple):

@@ -11,9 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from stablehlo_lowering.codegen import emitters
+from stablehlo_lowering.kernels.fused import emitters, packing, tiling
 from stablehlo_lowering.passes import short_pieces, word_pairs
-from stablehlo_lowering.schedule import packing, tiling
 from tests.random_graphs import half_floats, whole_numbers
 from tests.random_graphs.whole_numbers import Program
 

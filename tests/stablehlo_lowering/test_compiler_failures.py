@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from stablehlo_lowering import pipeline
-from stablehlo_lowering.codegen import emitters
 from stablehlo_lowering.dump import Dump
+from stablehlo_lowering.kernels.fused import emitters
 from stablehlo_lowering.toolchain import BufferOverflow, CompilerFailure, KernelCompiler
 from tests.compiled_programs import normal, program_of
 from tests.cpu_oracle import assert_like_cpu, run_on

@@ -8,7 +8,19 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = ("jax_npu", "stablehlo_lowering", "ascend_simulator")
-STAGES = ("program", "ir", "frontend", "passes", "schedule", "codegen", "toolchain")
+STAGES = (
+    "target",
+    "program",
+    "ir",
+    "tiles",
+    "cost",
+    "frontend",
+    "kernels",
+    "passes",
+    "schedule",
+    "codegen",
+    "toolchain",
+)
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for package in PACKAGES

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from stablehlo_lowering.ir.addressing.domain import row_major_strides
 from stablehlo_lowering.ir.addressing.index import Atom, Axis, Digit, Dynamic, Index, axes_of
 from stablehlo_lowering.ir.sizes import round_up
-from stablehlo_lowering.ir.target import BLOCK_BYTES
+from stablehlo_lowering.target.chips import BLOCK_BYTES
 
 _MOST_ROW_AXES = 2  # Of one DMA, beside the contiguous one.
 # Gaps are read through if the run then is at most so many times as long, or is very short anyway.

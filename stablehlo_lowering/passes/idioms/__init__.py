@@ -6,8 +6,8 @@ from functools import partial
 
 from stablehlo_lowering.ir.definitions import Role
 from stablehlo_lowering.ir.graph import Graph, Rule, Rules, rewrite
-from stablehlo_lowering.ir.target import Target
 from stablehlo_lowering.passes.idioms import bisection, compaction, counted_indices
+from stablehlo_lowering.target import Target
 
 
 def replace_idioms(graph: Graph, target: Target) -> Graph:

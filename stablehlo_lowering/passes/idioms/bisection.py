@@ -16,8 +16,8 @@ from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.definitions import Role
 from stablehlo_lowering.ir.dtypes import I32
 from stablehlo_lowering.ir.graph import Graph, Op, Type, Value, constant, full, replay
+from stablehlo_lowering.kernels.sort.keys import encode
 from stablehlo_lowering.passes.idioms.constants import repeated, whole_number
-from stablehlo_lowering.passes.legalize.sort_keys import encode
 
 _MAX_STEPS = 20  # The tree is among the program's constants.
 _MIN_QUERIES = 256

@@ -6,46 +6,17 @@ JAX spells `nonzero`, and so `where`, `argwhere` and `unique` with a size, as
 
 from __future__ import annotations
 
-import math
-
 from stablehlo_lowering.ir import dtypes, ops
-from stablehlo_lowering.ir.definitions import Effort
 from stablehlo_lowering.ir.dtypes import BOOL, I32
-from stablehlo_lowering.ir.graph import Op, Type, Value
-from stablehlo_lowering.ir.sizes import ceil_divide, round_up
-from stablehlo_lowering.ir.target import Target
+from stablehlo_lowering.ir.graph import Op, Value
+from stablehlo_lowering.kernels.compact import set_positions
 from stablehlo_lowering.passes.idioms.constants import changes_only_negatives, whole_number
-
-_TILE = 4096
+from stablehlo_lowering.target import Target
 
 
 def replace(target: Target, op: Op) -> Value | None:
     mask = mask_of(op)
-    return None if mask is None else _compact(mask, op.result.type, target)
-
-
-def _compact(mask: Value, result: Type, target: Target) -> Value:
-    """Past the last set element, each row of the result holds the mask's length."""
-    rows, length, size = math.prod(mask.shape[:-1]), mask.shape[-1], result.shape[-1]
-    mask = ops.reshape(mask, (rows, length))
-    piece = round_up(ceil_divide(length, max(target.vector_cores // rows, 1)), _TILE)
-    pieces = ceil_divide(length, piece)
-    counts = ops.full((), 0, I32)
-    if pieces > 1:
-        whole = ops.view(mask, (rows, pieces - 1, piece), (0, 0), [(0, 1), (1, piece), (1, 1)])
-        counts = ops.reduce(ops.convert(whole, I32), "add", [2])
-    tiles = rows * ceil_divide(length, _TILE)
-    effort = Effort(
-        rows * pieces, 3 * mask.size, 5 * tiles, waits=tiles, compressed_lanes=mask.size
-    )
-    types = [Type((rows, size), I32), Type((rows,), I32)]
-    columns, totals = ops.call_kernel(
-        "compact", [mask, counts], types, effort, rows=rows, length=length, piece=piece, size=size
-    )
-    is_found = ops.iota(columns.shape, 1) < ops.broadcast(totals, columns.shape, [0])
-    return ops.reshape(
-        ops.convert(ops.select(is_found, columns, length), result.dtype), result.shape
-    )
+    return None if mask is None else set_positions(mask, op.result.type, target)
 
 
 def mask_of(op: Op) -> Value | None:

@@ -1,41 +1,77 @@
-"""Rewrites StableHLO into the core operations. Each module here registers its own rules."""
+"""Rewrites StableHLO into the core operations."""
 
-import importlib
-import pkgutil
+from __future__ import annotations
+
 from collections.abc import Sequence
-from functools import partial
 
+from stablehlo_lowering.frontend import composites
+from stablehlo_lowering.frontend.exports import check_version
+from stablehlo_lowering.ir import complex as complex_arrays
 from stablehlo_lowering.ir.graph import Graph, Op, Rules, Value
-from stablehlo_lowering.ir.target import Target
-from stablehlo_lowering.passes.legalize import complex_arrays, composites
-from stablehlo_lowering.passes.legalize.rules import CUSTOM_CALLS, FOR_TARGET, LEGALIZE
+from stablehlo_lowering.kernels import table as kernels
+from stablehlo_lowering.passes.legalize import (
+    bitcast,
+    callbacks,
+    collectives,
+    convolution,
+    dot,
+    fft,
+    grouped_matmul,
+    indexing,
+    memory_kinds,
+    ragged_all_to_all,
+    random_bits,
+    reduce,
+    shorthands,
+    views,
+    windows,
+)
 from stablehlo_lowering.passes.legalize.signed_zeros import order_zeros
+from stablehlo_lowering.target import Target
 
-for _module in pkgutil.iter_modules(__path__, f"{__name__}."):
-    importlib.import_module(_module.name)
+# By an operation's name, or by "@" and a custom call's target. The attributes that JAX's lowering
+# gave such a call are `op["mhlo.backend_config"]`.
+RULES = kernels.RULES.joined(
+    complex_arrays.RULES,
+    bitcast.RULES,
+    callbacks.RULES,
+    collectives.RULES,
+    convolution.RULES,
+    dot.RULES,
+    fft.RULES,
+    grouped_matmul.RULES,
+    indexing.RULES,
+    memory_kinds.RULES,
+    ragged_all_to_all.RULES,
+    random_bits.RULES,
+    reduce.RULES,
+    shorthands.RULES,
+    views.RULES,
+    windows.RULES,
+)
 
 
 def has_rule(name: str) -> bool:
-    return name in LEGALIZE or name in FOR_TARGET or composites.is_elementwise(name)
+    return name in RULES or composites.is_elementwise(name)
 
 
 def legalize(graph: Graph, target: Target) -> Graph:
-    rules = Rules({"*": partial(_legalize_op, target)})
-    graph = complex_arrays.rewrite_program(order_zeros(graph), rules)
+    with target.made_current():
+        graph = complex_arrays.rewrite_program(order_zeros(graph), Rules({"*": _legalize_op}))
     _refuse_leftovers(graph)
     return graph
 
 
-def _legalize_op(target: Target, op: Op) -> Value | Sequence[Value] | None:
+def _legalize_op(op: Op) -> Value | Sequence[Value] | None:
     """Complex types are dealt with first, so that no other rule need know them."""
     if op.name in complex_arrays.COMPLEX and complex_arrays.is_among((*op.operands, *op.results)):
         return complex_arrays.COMPLEX[op.name](op)
     is_call = op.name == "stablehlo.custom_call"
-    name, rules = (op["call_target_name"], CUSTOM_CALLS) if is_call else (op.name, LEGALIZE)
-    if name in FOR_TARGET:
-        return FOR_TARGET[name](op, target)
-    if name in rules:
-        return rules[name](op)
+    name = op["call_target_name"] if is_call else op.name
+    if name.startswith("npu"):
+        check_version(op)
+    if (rule := RULES.get(f"@{name}" if is_call else name)) is not None:
+        return rule(op)
     if composites.is_elementwise(name):
         return composites.as_elementwise(name, op)
     if is_call:

@@ -5,11 +5,12 @@ import math
 import numpy as np
 
 from stablehlo_lowering.ir import dtypes, ops
-from stablehlo_lowering.ir.graph import Op, Value, base
-from stablehlo_lowering.passes.legalize.rules import rule
+from stablehlo_lowering.ir.graph import Op, Rules, Value, base
+
+RULES = Rules()
 
 
-@rule("stablehlo.bitcast_convert")
+@RULES.rule("stablehlo.bitcast_convert")
 def _bitcast(op: Op) -> Value:
     (x,), (shape, dtype) = op.operands, op.result.type
     if min(dtypes.bits(x.dtype), dtypes.bits(dtype)) >= 8:

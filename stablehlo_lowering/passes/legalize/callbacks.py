@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 from stablehlo_lowering.ir import ops
-from stablehlo_lowering.ir.graph import Op, Value
-from stablehlo_lowering.passes.legalize.rules import custom_call
+from stablehlo_lowering.ir.graph import Op, Rules, Value
 from stablehlo_lowering.program import HostCallback
 
+RULES = Rules()
 
-@custom_call("xla_ffi_python_cpu_callback", "xla_ffi_partitioned_python_cpu_callback")
+
+@RULES.rule("@xla_ffi_python_cpu_callback", "@xla_ffi_partitioned_python_cpu_callback")
 def _callback(op: Op) -> Sequence[Value]:
     index = op["mhlo.backend_config"]["index"]
     inputs = [(ops.operand_address(i), x.type.in_program()) for i, x in enumerate(op.operands)]

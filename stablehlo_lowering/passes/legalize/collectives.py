@@ -12,11 +12,12 @@ import math
 from collections.abc import Callable, Sequence
 
 from stablehlo_lowering.ir import dtypes, ops
-from stablehlo_lowering.ir.graph import Graph, Op, Value, full
+from stablehlo_lowering.ir.graph import Graph, Op, Rules, Value, full
 from stablehlo_lowering.ir.regions import scalar_region, vectorized
-from stablehlo_lowering.ir.target import Target
 from stablehlo_lowering.passes.legalize.peers import Peers, hccl_call
-from stablehlo_lowering.passes.legalize.rules import custom_call, for_target, rule
+from stablehlo_lowering.target import current_target
+
+RULES = Rules()
 
 _REDUCTIONS = {"add": "sum", "multiply": "product", "maximum": "max", "minimum": "min"}
 _BOOL_REDUCTIONS = {"or": "max", "add": "max", "maximum": "max"}
@@ -27,8 +28,9 @@ def _among_peers(name: str) -> Callable[[Callable[[Op, Value, Peers], Value]], N
     """Registers a function of one operand as the rule for a collective that may have several."""
 
     def register(function: Callable[[Op, Value, Peers], Value]) -> None:
-        @for_target(name)
-        def each(op: Op, target: Target) -> list[Value]:
+        @RULES.rule(name)
+        def each(op: Op) -> list[Value]:
+            target = current_target()
             peers = Peers(op["replica_groups"], target)
             return [
                 function(op, x, peers) if x.size and peers.size > 1 else _kept(x, result)
@@ -71,7 +73,7 @@ def _collective_broadcast(op: Op, x: Value, peers: Peers) -> Value:
     return _part(peers.gather(x), 0)
 
 
-@rule("stablehlo.collective_permute")
+@RULES.rule("stablehlo.collective_permute")
 def _collective_permute(op: Op) -> Value:
     (x,), pairs = op.operands, op["source_target_pairs"]
     zeros = full(x.shape, 0, x.dtype)
@@ -83,9 +85,10 @@ def _collective_permute(op: Op) -> Value:
     return x if is_identity else hccl_call("permute", x, x.shape, pairs)
 
 
-@for_target("stablehlo.all_reduce", "stablehlo.reduce_scatter")
-def _reduction(op: Op, target: Target) -> list[Value]:
+@RULES.rule("stablehlo.all_reduce", "stablehlo.reduce_scatter")
+def _reduction(op: Op) -> list[Value]:
     """The operands, which `partition` has bundled, travel side by side in one call."""
+    target = current_target()
     peers = Peers(op["replica_groups"], target)
     pairs = list(zip(op.operands, op.results, strict=True))
     if peers.size <= 1:
@@ -129,21 +132,21 @@ def _reduced(kind: str, x: Value, reducer: Graph, peers: Peers) -> Value:
     return ops.convert(call(ops.convert(x, wide)), dtype)
 
 
-@rule("stablehlo.partition_id")
+@RULES.rule("stablehlo.partition_id")
 def _partition_id(op: Op) -> Value:
     return ops.partition_id()
 
 
-@rule("stablehlo.replica_id")
+@RULES.rule("stablehlo.replica_id")
 def _replica_id(op: Op) -> Value:
     return full((), 0, dtypes.U32)
 
 
-@rule("sdy.sharding_group")
+@RULES.rule("sdy.sharding_group")
 def _sharding_group(op: Op) -> Sequence[Value]:
     return ()
 
 
-@custom_call("Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape", "LayoutConstraint")
+@RULES.rule("@Sharding", "@SPMDFullToShardShape", "@SPMDShardToFullShape", "@LayoutConstraint")
 def _annotation(op: Op) -> Sequence[Value]:
     return op.operands

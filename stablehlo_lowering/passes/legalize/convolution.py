@@ -14,11 +14,12 @@ import numpy as np
 
 from stablehlo_lowering.frontend.importer import Attributes
 from stablehlo_lowering.ir import dtypes, ops
-from stablehlo_lowering.ir.graph import Op, Type, Value, emit, full
+from stablehlo_lowering.ir.dots import allows_hf32
+from stablehlo_lowering.ir.graph import Op, Rules, Type, Value, emit, full
 from stablehlo_lowering.passes.legalize import convolution_library as library
 from stablehlo_lowering.passes.legalize.convolution_library import Slide
-from stablehlo_lowering.passes.legalize.dot import allows_hf32
-from stablehlo_lowering.passes.legalize.rules import rule
+
+RULES = Rules()
 
 # Windows may be copied out for a matrix product if they take this many times the operands' memory.
 _MAX_WINDOW_GROWTH = 128
@@ -49,7 +50,7 @@ class _Convolution:
         return any(gap > 1 for gap in self.spacing)
 
 
-@rule("stablehlo.convolution")
+@RULES.rule("stablehlo.convolution")
 def _convolution(op: Op) -> Value:
     result = op.result
     if not all(x.size for x in op.operands):

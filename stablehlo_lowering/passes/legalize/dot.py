@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.definitions import Role
-from stablehlo_lowering.ir.dtypes import BF16, BOOL, F16, F32, F64, I32, DType
-from stablehlo_lowering.ir.graph import Op, Value
-from stablehlo_lowering.passes.legalize.float64_product import product_on_cube, suits_cube
-from stablehlo_lowering.passes.legalize.rules import rule
-from stablehlo_lowering.passes.quantised.weights import fits_int8, holds, read_weights
+from stablehlo_lowering.ir.dots import allows_hf32, as_matrices, precision_of
+from stablehlo_lowering.ir.dtypes import BF16, BOOL, F16, F32, F64, I32, DType, fits_int8, holds
+from stablehlo_lowering.ir.graph import Op, Rules, Value
+from stablehlo_lowering.kernels.float64_product import product_on_cube, suits_cube
+from stablehlo_lowering.passes.quantised.weights import read_weights
+
+RULES = Rules()
 
 # A vector times a smaller matrix is done by vector code before a library call would start.
 _SMALLEST_MATRIX, _SHORTEST_SIDE = 1 << 16, 16
@@ -19,7 +18,7 @@ _LARGEST_TINY_PRODUCT = 4**3  # The cube would pad each of a batch of these to 1
 _LONGEST_INT8_SUM = 1 << 17  # Fewer products of int8 cannot overflow int32.
 
 
-@rule("stablehlo.dot_general")
+@RULES.rule("stablehlo.dot_general")
 def _dot_general(op: Op) -> Value:
     lhs, rhs = op.operands
     shape, dtype = op.result.type
@@ -33,31 +32,8 @@ def _dot_general(op: Op) -> Value:
     contracted = sorted(pairs, key=lambda pair: pair[rhs.size > lhs.size])
     lhs = as_matrices(lhs, numbers["lhs_batching_dimensions"], [axis for axis, _ in contracted])
     rhs = as_matrices(rhs, numbers["rhs_batching_dimensions"], [axis for _, axis in contracted])
-    product = product_of(lhs, rhs, dtype, allows_hf32(op), _precision(op) == "DEFAULT")
+    product = product_of(lhs, rhs, dtype, allows_hf32(op), precision_of(op) == "DEFAULT")
     return ops.reshape(ops.convert(product, dtype), shape)
-
-
-def _precision(op: Op) -> str:
-    """The higher of the operands'. An algorithm sets its own."""
-    asked = {*op.attrs.get("precision_config", ())}
-    if "algorithm" in op.attrs:
-        return "ALGORITHM"
-    return next((name for name in ("HIGHEST", "HIGH") if name in asked), "DEFAULT")
-
-
-def allows_hf32(op: Op) -> bool:
-    """HF32 is the chip's TensorFloat-32, which JAX also calls high precision."""
-    algorithm = op.attrs.get("algorithm", "")
-    is_named = "lhs_precision_type = tf32" in algorithm and "primitive_operations = 1" in algorithm
-    return is_named or _precision(op) == "HIGH"
-
-
-def as_matrices(x: Value, batch: Sequence[int], contracted: Sequence[int]) -> Value:
-    """`x` as [batch, free, contracted]."""
-    free = [axis for axis in range(x.rank) if axis not in (*batch, *contracted)]
-    groups = batch, free, contracted
-    ordered = ops.transpose(x, [axis for group in groups for axis in group])
-    return ops.reshape(ordered, [math.prod(x.shape[axis] for axis in group) for group in groups])
 
 
 def _operand_type(lhs: DType, rhs: DType, result: DType, depth: int) -> DType:

@@ -14,11 +14,12 @@ import operator
 import numpy as np
 
 from stablehlo_lowering.ir import dtypes, ops
-from stablehlo_lowering.ir.graph import Op, Value, constant, full
+from stablehlo_lowering.ir.complex.planes import join, split
+from stablehlo_lowering.ir.graph import Op, Rules, Value, constant, full
 from stablehlo_lowering.ir.sizes import ceil_divide, ceil_power
 from stablehlo_lowering.passes.legalize.dot import product_of
-from stablehlo_lowering.passes.legalize.planes import join, split
-from stablehlo_lowering.passes.legalize.rules import rule
+
+RULES = Rules()
 
 _LARGEST_RADIX = 128
 _LONGEST_FOLDED = 1024  # Up to here, one product beats the passes over memory of two stages.
@@ -26,7 +27,7 @@ _BUTTERFLY = 4  # The longest transform that needs no multiplication.
 _FORWARD, _INVERSE = -1, 1  # The sign of the exponent.
 
 
-@rule("stablehlo.fft")
+@RULES.rule("stablehlo.fft")
 def _fft(op: Op) -> Value:
     (z,), kind, lengths = op.operands, op["fft_type"], op["fft_length"]
     if not z.size:

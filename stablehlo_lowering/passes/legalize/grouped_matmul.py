@@ -9,10 +9,11 @@ from collections.abc import Callable, Sequence
 
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.addressing.domain import row_major_strides
-from stablehlo_lowering.ir.graph import Op, Type, Value
-from stablehlo_lowering.ir.target import Target
-from stablehlo_lowering.passes.legalize.rules import for_target
+from stablehlo_lowering.ir.graph import Op, Rules, Type, Value
 from stablehlo_lowering.program import Address, LibraryCall, Output, Tensor
+from stablehlo_lowering.target import Target, current_target
+
+RULES = Rules()
 
 _MAX_GROUPS = 1024
 _MAX_STORED_ROW = 65_535
@@ -24,9 +25,10 @@ _RUNNING_TOTALS = 0
 _NO_ACTIVATION = 0
 
 
-@for_target("npu_grouped_rows")
-def _grouped_rows(op: Op, target: Target) -> Value:
+@RULES.rule("@npu_grouped_rows")
+def _grouped_rows(op: Op) -> Value:
     """Each group's rows of x [M, K] times its own [K, N] weights. Other rows are undefined."""
+    target = current_target()
     x, weights, ends = op.operands
     stored, swapped = _as_stored(weights)
     if _suits_library(target, x, stored, ends):
@@ -39,9 +41,10 @@ def _grouped_rows(op: Op, target: Target) -> Value:
     return _for_each_group(ends, op.result.type, fill_rows)
 
 
-@for_target("npu_grouped_depth")
-def _grouped_depth(op: Op, target: Target) -> Value:
+@RULES.rule("@npu_grouped_depth")
+def _grouped_depth(op: Op) -> Value:
     """For each group, its rows of x [M, K], transposed, times its rows of y [M, N]."""
+    target = current_target()
     x, y, ends = op.operands
     if _suits_library(target, x, y, ends):
         return _call(_GROUPS_OF_DEPTH, op.operands, (True, False), op.result.type)

@@ -1,11 +1,12 @@
 """Reading and writing at positions that are data. Starts are clamped so that the window fits."""
 
 from stablehlo_lowering.ir import ops
-from stablehlo_lowering.ir.graph import Op, Value
-from stablehlo_lowering.passes.legalize.rules import rule
+from stablehlo_lowering.ir.graph import Op, Rules, Value
+
+RULES = Rules()
 
 
-@rule("stablehlo.dynamic_slice")
+@RULES.rule("stablehlo.dynamic_slice")
 def _dynamic_slice(op: Op) -> Value:
     x, *starts = op.operands
     shape = op.result.shape
@@ -13,13 +14,13 @@ def _dynamic_slice(op: Op) -> Value:
     return ops.lookup(x, shape, [(axis, 1) for axis in range(x.rank)], limited)
 
 
-@rule("stablehlo.dynamic_update_slice")
+@RULES.rule("stablehlo.dynamic_update_slice")
 def _dynamic_update_slice(op: Op) -> Value:
     x, piece, *starts = op.operands
     return ops.update(x, piece, starts)
 
 
-@rule("stablehlo.gather")
+@RULES.rule("stablehlo.gather")
 def _gather(op: Op) -> Value:
     x, indices = op.operands
     numbers, shape = op["dimension_numbers"], op.result.shape

@@ -13,8 +13,8 @@ import numpy as np
 
 from stablehlo_lowering.ir import ops
 from stablehlo_lowering.ir.graph import Type, Value, constant
-from stablehlo_lowering.ir.target import Target
 from stablehlo_lowering.program import Collective
+from stablehlo_lowering.target import Target
 
 Groups = tuple[tuple[int, ...], ...]
 

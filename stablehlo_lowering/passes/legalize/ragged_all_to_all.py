@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 
 from stablehlo_lowering.ir import dtypes, ops
-from stablehlo_lowering.ir.graph import Op, Value
-from stablehlo_lowering.ir.target import Target
+from stablehlo_lowering.ir.graph import Op, Rules, Value
 from stablehlo_lowering.passes.legalize.peers import Peers
-from stablehlo_lowering.passes.legalize.rules import for_target
 from stablehlo_lowering.program import RaggedAllToAll
+from stablehlo_lowering.target import current_target
+
+RULES = Rules()
 
 
-@for_target("ragged_all_to_all")
-def _ragged_all_to_all(op: Op, target: Target) -> Value:
+@RULES.rule("@ragged_all_to_all")
+def _ragged_all_to_all(op: Op) -> Value:
+    target = current_target()
     operand, output, *indices = op.operands
     groups = op["mhlo.backend_config"]["replica_groups"]
     ranks, (entries,) = len(groups[0]), indices[0].shape

@@ -11,9 +11,10 @@ import numpy as np
 
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.dtypes import U32
-from stablehlo_lowering.ir.graph import Op, Operand, Value
+from stablehlo_lowering.ir.graph import Op, Operand, Rules, Value
 from stablehlo_lowering.ir.sizes import ceil_divide
-from stablehlo_lowering.passes.legalize.rules import rule
+
+RULES = Rules()
 
 _PHILOX_MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _PHILOX_KEY_STEPS = 0x9E3779B9, 0xBB67AE85
@@ -21,12 +22,12 @@ _THREEFRY_PARITY = 0x1BD11BDA
 _THREEFRY_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 
 
-@rule("stablehlo.rng")
+@RULES.rule("stablehlo.rng")
 def _rng(op: Op) -> Value:
     raise op.unsupported("the device keeps no hidden random state; use jax.random")
 
 
-@rule("stablehlo.rng_bit_generator")
+@RULES.rule("stablehlo.rng_bit_generator")
 def _rng_bit_generator(op: Op) -> list[Value]:
     (state,), (shape, dtype) = op.operands, op.types[1]
     flat = ops.reinterpret(state, (2 * state.size,), U32)

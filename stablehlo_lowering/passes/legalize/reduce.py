@@ -6,16 +6,17 @@ import math
 from collections.abc import Sequence
 
 from stablehlo_lowering.ir import dtypes, ops
-from stablehlo_lowering.ir.graph import Graph, Op, Value
+from stablehlo_lowering.ir.graph import Graph, Op, Rules, Value
+from stablehlo_lowering.ir.long_products import combine_in_range, reduce_in_range
 from stablehlo_lowering.ir.regions import scalar_region
-from stablehlo_lowering.passes.legalize.long_products import combine_in_range, reduce_in_range
-from stablehlo_lowering.passes.legalize.rules import rule
-from stablehlo_lowering.passes.legalize.spelling import spelled
+from stablehlo_lowering.ir.spelling import spelled
+
+RULES = Rules()
 
 _RUNS = 512
 
 
-@rule("stablehlo.reduce")
+@RULES.rule("stablehlo.reduce")
 def _reduce(op: Op) -> Sequence[Value]:
     count = len(op.results)
     (body,), axes = op.regions, op["dimensions"]

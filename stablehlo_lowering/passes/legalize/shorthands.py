@@ -5,23 +5,24 @@ from collections.abc import Callable, Sequence
 
 from stablehlo_lowering.frontend.importer import Attributes
 from stablehlo_lowering.ir import dtypes, ops
-from stablehlo_lowering.ir.graph import Op, Value, emit, full
+from stablehlo_lowering.ir.graph import Op, Rules, Value, emit, full
 from stablehlo_lowering.ir.regions import scalar_region, vectorized
-from stablehlo_lowering.passes.legalize.rules import rule
+
+RULES = Rules()
 
 
-@rule("stablehlo.map")
+@RULES.rule("stablehlo.map")
 def _map(op: Op) -> Sequence[Value]:
     return vectorized(scalar_region(op), op.operands)
 
 
-@rule("stablehlo.broadcast")
+@RULES.rule("stablehlo.broadcast")
 def _broadcast(op: Op) -> Value:
     (x,), result = op.operands, op.result
     return ops.broadcast(x, result.shape, range(result.rank - x.rank, result.rank))
 
 
-@rule("stablehlo.dot")
+@RULES.rule("stablehlo.dot")
 def _dot(op: Op) -> Value:
     numbers = Attributes(
         lhs_batching_dimensions=(),
@@ -33,7 +34,7 @@ def _dot(op: Op) -> Value:
     return emit("stablehlo.dot_general", op.operands, op.result.type, **attrs)
 
 
-@rule("stablehlo.get_dimension_size")
+@RULES.rule("stablehlo.get_dimension_size")
 def _dimension_size(op: Op) -> Value:
     return full((), op.operands[0].shape[op["dimension"]], dtypes.I32)
 
@@ -55,12 +56,12 @@ def _normalized(op: Op, mean: Value, variance: Value) -> Value:
     return (x - spread(mean)) * spread(gain) + spread(offset)
 
 
-@rule("stablehlo.batch_norm_inference")
+@RULES.rule("stablehlo.batch_norm_inference")
 def _batch_norm_inference(op: Op) -> Value:
     return _normalized(op, *op.operands[3:])
 
 
-@rule("stablehlo.batch_norm_training")
+@RULES.rule("stablehlo.batch_norm_training")
 def _batch_norm_training(op: Op) -> list[Value]:
     x, (spread, total, count) = op.operands[0], _by_feature(op)
     mean = total(x) / count
@@ -69,7 +70,7 @@ def _batch_norm_training(op: Op) -> list[Value]:
     return [_normalized(op, mean, variance), mean, variance]
 
 
-@rule("stablehlo.batch_norm_grad")
+@RULES.rule("stablehlo.batch_norm_grad")
 def _batch_norm_grad(op: Op) -> list[Value]:
     (x, scale, mean, variance, slope), (spread, total, count) = op.operands, _by_feature(op)
     inverse = ops.apply("rsqrt", variance + op["epsilon"])

@@ -9,13 +9,14 @@ import numpy as np
 
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.dtypes import I32
-from stablehlo_lowering.ir.graph import Graph, Op, Value, constant, full
+from stablehlo_lowering.ir.graph import Graph, Op, Rules, Value, constant, full
+from stablehlo_lowering.ir.long_products import reduce_in_range
 from stablehlo_lowering.ir.regions import plain_comparison, scalar_region, vectorized
 from stablehlo_lowering.ir.sizes import ceil_divide
 from stablehlo_lowering.ir.windows import Window
-from stablehlo_lowering.passes.legalize.cumulative import cumulative
-from stablehlo_lowering.passes.legalize.long_products import reduce_in_range
-from stablehlo_lowering.passes.legalize.rules import rule
+from stablehlo_lowering.kernels.running_totals import cumulative
+
+RULES = Rules()
 
 _MAX_UNROLLED = 16  # Taps. Up to here a window is one elementwise expression, which fuses.
 
@@ -64,7 +65,7 @@ def _fold_taps(
     return totals
 
 
-@rule("stablehlo.reduce_window")
+@RULES.rule("stablehlo.reduce_window")
 def _reduce_window(op: Op) -> Sequence[Value]:
     arity, axes, body = len(op.results), _axes(op), scalar_region(op)
     xs, inits = op.operands[:arity], op.operands[arity:]
@@ -102,7 +103,7 @@ def _pool(x: Value, kind: str, axes: Sequence[Window]) -> Value:
     return reduce_in_range(_windows(x, identity, axes), kind, range(x.rank, 2 * x.rank))
 
 
-@rule("stablehlo.select_and_scatter")
+@RULES.rule("stablehlo.select_and_scatter")
 def _select_and_scatter(op: Op) -> Value:
     """Each element gathers from the windows that chose it, so no two cores write one place.
 

@@ -14,10 +14,10 @@ from stablehlo_lowering.ir.addressing.strided import dense_part, window_of
 from stablehlo_lowering.ir.dtypes import F32, I8, I32
 from stablehlo_lowering.ir.graph import Type, Value, base
 from stablehlo_lowering.ir.sizes import ceil_divide, round_up
-from stablehlo_lowering.ir.target import COPY_ALIGNMENT
 from stablehlo_lowering.passes.legalize.bitcast import packed_source
 from stablehlo_lowering.passes.quantised.weights import Weights
 from stablehlo_lowering.program import Address, LibraryCall, Output, Tensor
+from stablehlo_lowering.target.chips import COPY_ALIGNMENT
 
 FEATURE = "quantised_matmul"
 LONGEST_SIDE = 65_535

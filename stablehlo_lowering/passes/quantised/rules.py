@@ -8,17 +8,12 @@ from dataclasses import replace
 from stablehlo_lowering.ir import ops
 from stablehlo_lowering.ir.addressing.domain import flat
 from stablehlo_lowering.ir.addressing.strided import Strided, axes_for, inverse_of, window_of
-from stablehlo_lowering.ir.dtypes import BF16, F16, F32, I32
+from stablehlo_lowering.ir.dtypes import BF16, F16, F32, I32, fits_int8
 from stablehlo_lowering.ir.graph import Op, Rules, Value, base, is_used_once, replay
-from stablehlo_lowering.ir.target import Target
 from stablehlo_lowering.passes.quantised import library
-from stablehlo_lowering.passes.quantised.weights import (
-    fits_int8,
-    last_step,
-    read_weights,
-    unwidened,
-)
+from stablehlo_lowering.passes.quantised.weights import last_step, read_weights, unwidened
 from stablehlo_lowering.passes.simplify.views import strided_view
+from stablehlo_lowering.target import Target
 
 _RULES = Rules()
 _MOST_SCALINGS = 3

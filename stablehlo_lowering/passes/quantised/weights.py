@@ -9,7 +9,7 @@ from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.addressing.domain import row_major_strides
 from stablehlo_lowering.ir.addressing.strided import window_of
 from stablehlo_lowering.ir.definitions import Role
-from stablehlo_lowering.ir.dtypes import BF16, F16, F32, DType
+from stablehlo_lowering.ir.dtypes import BF16, F16, F32, DType, fits_int8, holds
 from stablehlo_lowering.ir.graph import Type, Value, base, replay
 
 _FLOATS = (F16, BF16, F32)
@@ -91,10 +91,6 @@ def read_weights(x: Value, factors_left: int = _MOST_FACTORS) -> Weights | None:
     return None
 
 
-def fits_int8(dtype: DType) -> bool:
-    return dtypes.is_integer(dtype) and dtypes.highest(dtype) <= dtypes.highest(dtypes.I8)
-
-
 def last_step(x: Value) -> tuple[str | None, list[Value]]:
     """The elementwise operation under any views, and its operands as those views show them."""
     if (op := x.made_by("view", "reshape")) is not None:
@@ -110,13 +106,6 @@ def unwidened(x: Value) -> Value:
     name, operands = last_step(x)
     is_lossless = name == "convert" and holds(x.dtype, operands[0].dtype)
     return unwidened(operands[0]) if is_lossless else x
-
-
-def holds(wide: DType, narrow: DType) -> bool:
-    """Whether `narrow` is a small type, and `wide` surely has all its values."""
-    if dtypes.is_integer(narrow) and narrow.itemsize == 1:
-        return wide in (*_FLOATS, dtypes.I16, dtypes.I32)
-    return wide == F32 and narrow in _FLOATS
 
 
 def _is_exact(x: Value, dtype: DType) -> bool:

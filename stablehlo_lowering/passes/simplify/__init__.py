@@ -2,16 +2,15 @@
 
 from functools import reduce
 
+from stablehlo_lowering.ir.folding import algebra, reductions
 from stablehlo_lowering.ir.graph import Graph, Rules, rewrite
 from stablehlo_lowering.passes.simplify import (
-    algebra,
     branches,
     counting,
     float64,
     loops,
     matmul,
     negation,
-    reductions,
     views,
 )
 

@@ -19,8 +19,8 @@ from stablehlo_lowering.ir.addressing.strided import (
 )
 from stablehlo_lowering.ir.dtypes import BF16, BOOL, F16, F32
 from stablehlo_lowering.ir.graph import Op, Rules, Type, Value, base, is_used_once, replay
-from stablehlo_lowering.ir.target import LONGEST_ROW
 from stablehlo_lowering.passes.simplify.views import strided_view
+from stablehlo_lowering.target.chips import LONGEST_ROW
 
 RULES = Rules()
 

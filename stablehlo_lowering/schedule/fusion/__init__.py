@@ -8,23 +8,23 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from stablehlo_lowering.cost.arithmetic import calls_of
 from stablehlo_lowering.ir.addressing import domain as domains
 from stablehlo_lowering.ir.definitions import Role
 from stablehlo_lowering.ir.graph import Graph, Op, Value, base
-from stablehlo_lowering.ir.target import Target
-from stablehlo_lowering.schedule.body import Piece, lower
-from stablehlo_lowering.schedule.cost.arithmetic import calls_of
-from stablehlo_lowering.schedule.fusion.groups import Group
-from stablehlo_lowering.schedule.fusion.members import Members
-from stablehlo_lowering.schedule.fusion.merging import merged_groups
-from stablehlo_lowering.schedule.fusion.operands import (
+from stablehlo_lowering.kernels.fused.body import Piece, lower
+from stablehlo_lowering.kernels.fused.operands import (
     is_fill,
     needed_in_memory,
     stored_operands,
     ties_of,
 )
+from stablehlo_lowering.schedule.fusion.groups import Group
+from stablehlo_lowering.schedule.fusion.members import Members
+from stablehlo_lowering.schedule.fusion.merging import merged_groups
 from stablehlo_lowering.schedule.ordering import runnable
 from stablehlo_lowering.schedule.task import Block, Task
+from stablehlo_lowering.target import Target
 
 
 def fuse(graph: Graph, target: Target) -> Block:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from stablehlo_lowering.ir.addressing import domain as domains
 from stablehlo_lowering.ir.addressing.domain import Domain
 from stablehlo_lowering.ir.graph import Op, Value
-from stablehlo_lowering.schedule.fusion import limits
+from stablehlo_lowering.kernels.fused import limits
 from stablehlo_lowering.schedule.fusion.members import Member
 
 

@@ -6,19 +6,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from stablehlo_lowering.cost.arithmetic import calls_of
 from stablehlo_lowering.ir.addressing import domain as domains
 from stablehlo_lowering.ir.addressing.domain import Domain
 from stablehlo_lowering.ir.addressing.index import Index
 from stablehlo_lowering.ir.addressing.strided import Strided, inverse_of, window_of
 from stablehlo_lowering.ir.definitions import Role
 from stablehlo_lowering.ir.graph import Graph, Op, Value, base
-from stablehlo_lowering.ir.target import Target
-from stablehlo_lowering.schedule.body import Body, Piece, TooTangled, lower
-from stablehlo_lowering.schedule.cost.arithmetic import calls_of
-from stablehlo_lowering.schedule.fusion import limits
-from stablehlo_lowering.schedule.fusion.operands import is_inlinable
-from stablehlo_lowering.schedule.fusion.roots import choose_roots
-from stablehlo_lowering.schedule.tiling import best_tile
+from stablehlo_lowering.kernels.fused import limits
+from stablehlo_lowering.kernels.fused.body import Body, Piece, TooTangled, lower
+from stablehlo_lowering.kernels.fused.operands import is_inlinable
+from stablehlo_lowering.kernels.fused.roots import choose_roots
+from stablehlo_lowering.kernels.fused.tiling import best_tile
+from stablehlo_lowering.target import Target
 
 
 @dataclass(eq=False)

@@ -6,15 +6,15 @@ import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+from stablehlo_lowering.cost.machine import LANES
 from stablehlo_lowering.ir.addressing import domain as domains
 from stablehlo_lowering.ir.addressing.domain import Domain
 from stablehlo_lowering.ir.definitions import Role
 from stablehlo_lowering.ir.graph import Graph, Op, Value
-from stablehlo_lowering.schedule.cost.machine import LANES
-from stablehlo_lowering.schedule.fusion import limits
+from stablehlo_lowering.kernels.fused import limits
+from stablehlo_lowering.kernels.fused.operands import needed_in_memory
 from stablehlo_lowering.schedule.fusion.groups import Group, shared_domain
 from stablehlo_lowering.schedule.fusion.members import Member, Members
-from stablehlo_lowering.schedule.fusion.operands import needed_in_memory
 
 _UNFUSABLE = (Role.RENAMING, Role.OPAQUE, Role.CONTROL)
 _BATCH = 3  # So many tiny groups alike are left alone, to be one launch of one kernel.

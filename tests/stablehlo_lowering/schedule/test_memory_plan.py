@@ -7,10 +7,10 @@ import pytest
 from jax import lax
 
 import jax_npu
-from stablehlo_lowering.ir.target import Target
 from stablehlo_lowering.program import Copy
 from stablehlo_lowering.schedule.arena import lay_out
 from stablehlo_lowering.schedule.work import Plan, Storage, Work, padded
+from stablehlo_lowering.target import Target
 from tests.compiled_programs import normal, program_of, steps_of
 from tests.cpu_oracle import assert_like_cpu, run_on
 

@@ -1,0 +1,30 @@
+"""What the rules read from a `dot_general`: its precision, and its operands as matrices."""
+
+import math
+from collections.abc import Sequence
+
+from stablehlo_lowering.ir import ops
+from stablehlo_lowering.ir.graph import Op, Value
+
+
+def precision_of(op: Op) -> str:
+    """The higher of the operands'. An algorithm sets its own."""
+    asked = {*op.attrs.get("precision_config", ())}
+    if "algorithm" in op.attrs:
+        return "ALGORITHM"
+    return next((name for name in ("HIGHEST", "HIGH") if name in asked), "DEFAULT")
+
+
+def allows_hf32(op: Op) -> bool:
+    """HF32 is the chip's TensorFloat-32, which JAX also calls high precision."""
+    algorithm = op.attrs.get("algorithm", "")
+    is_named = "lhs_precision_type = tf32" in algorithm and "primitive_operations = 1" in algorithm
+    return is_named or precision_of(op) == "HIGH"
+
+
+def as_matrices(x: Value, batch: Sequence[int], contracted: Sequence[int]) -> Value:
+    """`x` as [batch, free, contracted]."""
+    free = [axis for axis in range(x.rank) if axis not in (*batch, *contracted)]
+    groups = batch, free, contracted
+    ordered = ops.transpose(x, [axis for group in groups for axis in group])
+    return ops.reshape(ordered, [math.prod(x.shape[axis] for axis in group) for group in groups])

@@ -1,0 +1,1 @@
+"""Rules that hold in any graph, a kernel's body included."""

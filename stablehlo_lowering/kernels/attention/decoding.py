@@ -1,0 +1,138 @@
+"""Emits an attention with few queries as our own kernel, which reads the cache where it lies.
+
+The vendor's operator for this takes the lengths from the host. Ours come from the mask, on the
+device: for each sequence, the span from the first key that it shows to the last.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+
+from stablehlo_lowering.ir import ops
+from stablehlo_lowering.ir.addressing.domain import row_major_strides
+from stablehlo_lowering.ir.dtypes import BOOL, F16, F32, I32
+from stablehlo_lowering.ir.graph import Type, Value
+from stablehlo_lowering.kernels.attention.axes import (
+    OTHER,
+    Axes,
+    Label,
+    Labelled,
+    arranged,
+    size_of,
+)
+from stablehlo_lowering.kernels.attention.caches import refined
+from stablehlo_lowering.kernels.attention.decoding_body import DecodingKernel
+from stablehlo_lowering.kernels.attention.decoding_plan import DecodingPlan
+from stablehlo_lowering.kernels.attention.substitution import Substitute
+
+
+def decoded(plan: DecodingPlan) -> Substitute:
+    attention, output = plan.attention, plan.attention.outputs[0].array
+    needs = [attention.query.value, *(x.array.value for x in attention.logits.mask.conditions)]
+    needs += (x for cache in plan.caches for x in cache.operands)
+    return Substitute(needs, [output.value], functools.partial(_emit, plan), output.op.location)
+
+
+def _emit(plan: DecodingPlan, values: Mapping[Value, Value]) -> list[Value]:
+    (output,), logits = plan.attention.outputs, plan.attention.logits
+
+    def cut(axes: Axes) -> Axes:
+        return tuple(refined(axis, plan.batch + plan.rows) for axis in axes)
+
+    def get(x: Labelled, axes: Axes) -> Value:
+        return arranged(Labelled(values[x.value], cut(x.axes)), axes)
+
+    query_axes, output_axes = ((plan.batch, plan.rows, (Label(OTHER, n),)) for n in plan.widths)
+    mask_axes = plan.masked(plan.batch), plan.rows if plan.masked(plan.rows) else (), (plan.key,)
+    query = ops.convert(get(plan.attention.query, query_axes), plan.dtype)
+    shown = logits.mask.emit(get, plan.query, plan.key, mask_axes)
+    is_empty = Labelled(~ops.reduce(shown, "or", [2]), mask_axes[:2])
+    fills = ops.full(is_empty.value.shape, 0, F32)
+    if plan.fill is not None:  # No key is hidden from a row that is wholly masked.
+        shown |= arranged(is_empty, mask_axes)
+        addend = plan.fill.float32_addend if plan.fill.keeps_scores else plan.fill.value
+        fills = ops.select(is_empty.value, addend, fills)
+
+    launch = functools.partial(_attend, query=query, shown=shown, fills=fills, values=values)
+    result = launch(plan)
+    if plan.heads:
+        heads = size_of(plan.unmixed.batch)
+        by_head = ops.reshape(result, (heads, result.size // heads))
+        is_finite = ops.apply("is_finite", by_head, dtype=BOOL)
+        is_spoilt = ops.reduce(ops.convert(~is_finite, F32), "maximum", [1])
+        again = ops.reshape(launch(plan.unmixed, wanted=is_spoilt), by_head.shape)
+        by_head = ops.select(ops.broadcast(is_spoilt, by_head.shape, [0]) > 0, again, by_head)
+        result = ops.reshape(by_head, result.shape)
+    if plan.fill is not None and output.skips_empty_rows:
+        result = ops.select(arranged(is_empty, output_axes), 0, result)
+    if not math.isclose(output.coefficient, 1, rel_tol=1e-6):
+        result = ops.convert(result, F32) * output.coefficient
+    result = arranged(Labelled(result, output_axes), cut(output.array.axes))
+    return [ops.convert(result, output.array.value.dtype)]
+
+
+def _attend(
+    plan: DecodingPlan,
+    query: Value,
+    shown: Value,
+    fills: Value,
+    values: Mapping[Value, Value],
+    wanted: Value | None = None,
+) -> Value:
+    """A sequence whose number in `wanted` is 0 is not read, and gives anything."""
+    masked, sequences, rows = plan.masked(plan.batch), size_of(plan.batch), size_of(plan.rows)
+    mask_strides = dict(zip(masked, row_major_strides([x.size for x in masked]), strict=True))
+    strides = [*(x.strides for x in plan.caches), mask_strides]
+    flags = [] if wanted is None else [wanted]
+    sums = Type((sequences, plan.parts, plan.padded_rows, plan.widths[1]), F32)
+    types = [sums, sums, Type(sums.shape[:3], F32)] if plan.parts > 1 else [sums]
+    masks = ops.convert(shown, F16)
+    arrays, offsets = zip(
+        *((values[x.array], x.emit_offset(values)) for x in plan.caches), strict=True
+    )
+    tiles = plan.tiles if wanted is None else 0  # Most steps have nothing to compute again.
+    results = ops.call_kernel(
+        DecodingKernel(
+            batch=tuple((x.size, *(y.get(x, 0) for y in strides)) for x in plan.batch),
+            rows=rows,
+            heads=size_of(plan.heads),
+            mask_rows=shown.shape[1],
+            length=plan.key.size,
+            positions=plan.positions,
+            widths=plan.widths,
+            pitches=plan.pitches,
+            scale=plan.attention.logits.scale,
+            cap=plan.attention.logits.cap,
+            empty_rows=None if plan.fill is None else "add" if plan.fill.keeps_scores else "select",
+            parts=plan.parts,
+            is_selective=wanted is not None,
+        ),
+        [query, *arrays, *offsets, masks, _spans(shown), fills, *flags],
+        types,
+        plan.effort(query.bytes + masks.bytes, sum(x.bytes for x in types), tiles),
+    )
+    results = [ops.slice_axis(x, 2, 0, rows) for x in results]
+    joined = results[0] if plan.parts == 1 else _joined(*results)
+    return ops.reshape(joined, (sequences, rows, plan.widths[1]))
+
+
+def _spans(shown: Value) -> Value:
+    """For each mask, the first position that any of its rows shows, and one past the last."""
+    shown = ops.reduce(shown, "or", [1])
+    length = shown.shape[1]
+    positions = ops.iota(shown.shape, 1, F32 if length < 1 << 24 else I32)
+    first = ops.reduce(ops.select(shown, positions, length), "minimum", [1])
+    stop = ops.reduce(ops.select(shown, positions + 1, 0), "maximum", [1])
+    columns = [ops.reshape(ops.convert(x, I32), (x.size, 1)) for x in (first, stop)]
+    return ops.concatenate(columns, 1)
+
+
+def _joined(sums: Value, peaks: Value, totals: Value) -> Value:
+    """Joins the parts along axis 1, each of which has subtracted its own maximum."""
+    peak = ops.broadcast(ops.reduce(peaks, "maximum", [1]), peaks.shape, (0, 2, 3))
+    shares = ops.apply("exponential", peaks - peak)
+    totals = ops.broadcast(totals, sums.shape, range(3))
+    mixed, total = (ops.reduce(x * shares, "add", [1]) for x in (sums, totals))
+    return mixed / total

@@ -1,0 +1,180 @@
+"""Finds each attention's *region*: all that is computed from its scores, forward and backward.
+
+A region starts at a product of queries and keys that feeds a softmax. Its members are the arrays
+that run along both queries and keys, and the row statistics between them. It ends in products and
+sums that drop one of those axes, and in members that something else uses.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from stablehlo_lowering.ir.definitions import ELEMENTWISE
+from stablehlo_lowering.ir.graph import Graph, Op, Value
+from stablehlo_lowering.kernels.attention.axes import (
+    BROADCAST,
+    DOT,
+    OTHER,
+    REDUCE,
+    Axes,
+    Label,
+    Labelled,
+    is_view,
+    label_through,
+    operands_of,
+    source,
+)
+
+_SEARCH = 64  # Values looked at between a softmax and its product.
+_SCALINGS = ("multiply", "divide", "select", "convert")
+
+
+class Users(defaultdict[Value, list[Op | None]]):
+    """The operations that use each value. None stands for the graph's caller."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(list)
+        for op in graph.ops:
+            for x in op.operands:
+                self[x].append(op)
+        for x in graph.results:
+            self[x].append(None)
+
+
+@dataclass(eq=False)
+class Region:
+    scores: Labelled
+    query: Label
+    key: Label
+    has_own_queries: bool  # Otherwise each has keys of its own, and `query` runs along both.
+    members: dict[Value, Axes] = field(default_factory=dict)
+    ends: list[Labelled] = field(default_factory=list)
+    escapes: list[Labelled] = field(default_factory=list)
+    operands: dict[Op, list[Labelled]] = field(default_factory=dict)  # Of members and ends.
+
+    @property
+    def outputs(self) -> list[Labelled]:
+        return [*self.ends, *self.escapes]
+
+    def is_score_like(self, x: Labelled) -> bool:
+        return x.axis_of(self.query) is not None and x.axis_of(self.key) is not None
+
+    def __str__(self) -> str:
+        queries = self.query.size if self.has_own_queries else 1
+        heads = self.scores.value.size // (queries * self.key.size)
+        return f"attention of {heads} x {queries} queries x {self.key.size} keys"
+
+
+def find_regions(graph: Graph, users: Users) -> Iterator[Region]:
+    """No operation is in two of them."""
+    taken: set[Op] = set()
+    for op in graph.ops:
+        if op.name != "exponential" or op in taken or not _weighs_values(op.result, users):
+            continue
+        region = _start(op.result, users)
+        if region is not None and region.scores.op not in taken:
+            _grow(region, graph, taken)
+            if op.result in region.members:
+                _trim(region, users)
+                taken.update(region.operands)
+                yield region
+
+
+def _weighs_values(exponentials: Value, users: Users) -> bool:
+    """Whether they reach a product after mere scaling, as those of a cross-entropy do not."""
+    frontier = [exponentials]
+    for value in frontier:
+        for user in filter(None, users[value]):
+            if user.name == DOT:
+                return True
+            if (user.name in _SCALINGS or is_view(user)) and len(frontier) < _SEARCH:
+                frontier.append(user.results[0])
+    return False
+
+
+def _start(exponentials: Value, users: Users) -> Region | None:
+    """The region's product, with its axes of queries and of keys."""
+    start = Labelled.of(exponentials)
+    key = _softmax_axis(start, users)
+    frontier = [start] if key else []
+    for x in frontier:
+        axis = x.axis_of(key) if key else None
+        if axis is None or x.value.size != exponentials.size or len(frontier) > _SEARCH:
+            continue
+        if x.name == DOT:
+            return _around_product(Labelled.of(x.value), axis)
+        if x.name in ELEMENTWISE or (x.value.op and is_view(x.op)):
+            frontier += (y for y in dict.fromkeys(operands_of(x) or ()) if y not in frontier)
+    return None
+
+
+def _softmax_axis(exponentials: Labelled, users: Users) -> Label | None:
+    """The one axis along which the maximum that is subtracted is constant, or a sum is taken."""
+    rows = []
+    logits = source((operands_of(exponentials) or [])[0], widenings=True)
+    if logits.name == "subtract":
+        rows.append(source((operands_of(logits) or [])[1]))
+    for user in users[exponentials.value]:
+        if user is not None and user.name == REDUCE:
+            rows += (label_through(user, {exponentials.value: exponentials.axes}) or [])[-1:]
+    missing = (set(exponentials.labels) - set(row.labels) for row in rows)
+    return next((labels.pop() for labels in missing if len(labels) == 1), None)
+
+
+def _around_product(scores: Labelled, key_axis: int) -> Region | None:
+    (key,) = scores.axes[key_axis]
+    lhs, rhs = operands_of(scores) or []
+    queries, keys = (lhs, rhs) if key in rhs.labels else (rhs, lhs)
+    own = [x for x in scores.labels if x in queries.labels and x not in keys.labels]
+    # The others are heads that share their keys. With one query to a head, the heads stand in.
+    rows = own or [x for x in scores.labels if x in queries.labels][-1:]
+    return Region(scores, max(rows, key=lambda x: x.size), key, bool(own)) if rows else None
+
+
+def _grow(region: Region, graph: Graph, taken: set[Op]) -> None:
+    scores, members = region.scores, region.members
+    members[scores.value] = scores.axes
+    region.operands[scores.op] = operands_of(scores) or []
+    for op in graph.ops:
+        if op in taken or not any(x in members for x in op.operands):
+            continue
+        if (labelled := label_through(op, members)) is None:
+            continue
+        *operands, result = labelled
+        if op.name == BROADCAST:
+            result = _spread_over_keys(result, region.key)
+        if any(result.labels.count(x) > 1 for x in (region.query, region.key)):
+            continue
+        reads_scores = any(x.value in members and region.is_score_like(x) for x in operands)
+        is_row = op.name != DOT and result.axis_of(region.query) is not None
+        if region.is_score_like(result) or (is_row and result.value.size <= operands[0].value.size):
+            members[result.value] = result.axes
+        elif reads_scores and op.name in (DOT, REDUCE):
+            region.ends.append(result)
+        else:
+            continue
+        region.operands[op] = operands
+
+
+def _spread_over_keys(x: Labelled, key: Label) -> Labelled:
+    """Takes a new axis that is as long as the keys to run along them.
+
+    If it does not, the labels will disagree where it meets the scores, and the region ends there.
+    """
+    new = [axis for axis, labels in enumerate(x.axes) if labels == (Label(OTHER, key.size),)]
+    if key in x.labels or not new:
+        return x
+    return Labelled(x.value, (*x.axes[: new[-1]], (key,), *x.axes[new[-1] + 1 :]))
+
+
+def _trim(region: Region, users: Users) -> None:
+    """Drops the arithmetic on rows that never returns to the scores, and finds what escapes."""
+    for value, axes in reversed(list(region.members.items())):
+        x = Labelled(value, axes)
+        is_inside = [user in region.operands for user in users[value]]
+        if not any(is_inside) and not any(map(region.is_score_like, (x, *region.operands[x.op]))):
+            del region.members[value], region.operands[x.op]
+        elif not all(is_inside):
+            region.escapes.append(x)

@@ -1,0 +1,72 @@
+"""Reads the two loops that the gradient of a `scan` becomes.
+
+On each trip, the forward loop writes one slice of each *stack*. The backward loop reads them.
+"""
+
+from __future__ import annotations
+
+from stablehlo_lowering.ir import ops
+from stablehlo_lowering.ir.graph import Op, Value
+from stablehlo_lowering.kernels.attention.axes import BROADCAST
+from stablehlo_lowering.kernels.attention.regions import Users
+
+READ, WRITE = "stablehlo.dynamic_slice", "stablehlo.dynamic_update_slice"
+
+
+def is_invariant(loop: Op, place: int) -> bool:
+    body = loop.regions[1]
+    return place >= len(body.results) or body.results[place] is body.parameters[place]
+
+
+def counter_of(loop: Op) -> tuple[Value, int] | None:
+    """The body's parameter that counts the trips from 0, and their number."""
+    condition, body = loop.regions
+    test = condition.results[0].made_by("compare")
+    if test is None or test["direction"] != "LT" or test.operands[0] not in condition.parameters:
+        return None
+    place, trips = condition.parameters.index(test.operands[0]), ops.splat_value(test.operands[1])
+    step = body.results[place].made_by("add") if place < len(body.results) else None
+    if step is None or trips is None or ops.splat_value(loop.operands[place]) != 0:
+        return None
+    counts = step.operands[0] is body.parameters[place] and ops.splat_value(step.operands[1]) == 1
+    return (body.parameters[place], int(trips)) if counts else None
+
+
+def stacks_of(loop: Op, counter: Value, trips: int, users: Users) -> dict[int, Value]:
+    """For each carry that is a stack, the value of the body that it collects."""
+    body, stacks = loop.regions[1], {}
+    for place, result in enumerate(body.results):
+        write = result.made_by(WRITE)
+        if write is None or users[body.parameters[place]] != [write] or users[result] != [None]:
+            continue
+        stack, piece, index, *_ = write.operands
+        raised = piece.made_by(BROADCAST, "stablehlo.reshape")
+        if raised is None or stack is not body.parameters[place] or index is not counter:
+            continue
+        (value,) = raised.operands
+        axes = raised.attrs.get("broadcast_dimensions", tuple(range(1, piece.rank)))
+        is_whole = stack.shape == (trips, *value.shape) and piece.shape == (1, *value.shape)
+        if is_whole and axes == tuple(range(1, piece.rank)):
+            stacks[place] = value
+    return stacks
+
+
+def is_only_read(stack: Value, users: Users) -> bool:
+    """Whether all that uses the stack is loops that take whole slices of it."""
+    for loop in users[stack]:
+        if loop is None or loop.name != "while":
+            return False
+        condition, body = loop.regions
+        for place in (i for i, x in enumerate(loop.operands) if x is stack):
+            is_returned = place < len(loop.results) and users[loop.results[place]]
+            if is_returned or not is_invariant(loop, place):
+                return False
+            inner = body.parameters[place]
+            reads = (op for op in body.ops if inner in op.operands)
+            if not all(
+                op.name == READ and op.result.shape == (1, *stack.shape[1:]) for op in reads
+            ):
+                return False
+            if body.results.count(inner) > 1 or Users(condition)[condition.parameters[place]]:
+                return False
+    return True

@@ -1,0 +1,324 @@
+"""Attention with any arithmetic on its scores. `ir/sweeps.py` says what one launch computes.
+
+The cube and the vector cores run programs of their own, joined by channels. The cube makes products
+two steps ahead. The vector cores turn them into terms, which the cube multiplies by their matrices.
+It adds those up itself, unless the sweep is online: then the vector cores rescale and add them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from stablehlo_lowering.ir import dtypes, ops
+from stablehlo_lowering.ir.graph import Graph, Value
+from stablehlo_lowering.ir.sizes import round_up
+from stablehlo_lowering.kernels.attention.sweep import SHORTEST_STEP, Strides, Sweep, SweptProduct
+from stablehlo_lowering.target.chips import CUBE_SIDE
+from stablehlo_lowering.tiles import Buffer, Integer, KernelBuilder, Tile, elementwise
+from stablehlo_lowering.tiles.channels import CHANNEL_DEPTH, Channel
+from stablehlo_lowering.tiles.elements import Reduction
+from stablehlo_lowering.tiles.elementwise import Lanes
+
+_LOWEST = float(np.finfo(np.float32).min)
+_BYTES_PER_SCORE = 12  # Of a vector core's buffer, which has half the rows: six tiles of f32.
+
+
+@dataclass(frozen=True)
+class SweepKernel:
+    name: ClassVar[str] = "attention"
+    sweep: Sweep
+
+    def write(self, k: KernelBuilder, *buffers: Buffer) -> None:
+        _Kernel(k, self.sweep, iter(buffers)).write()
+
+
+class _Array(NamedTuple):
+    """An operand, with its strides as arguments of the launch."""
+
+    buffer: Buffer
+    strides: Strides
+    outer: Sequence[Tile]
+    pitch: Tile  # From row to row, if it has rows.
+
+    def offset(self, outer: Sequence[Tile]) -> Tile:
+        places = (i * stride for i, stride in zip(outer, self.outer, strict=True))
+        return sum(places, start=self.pitch.like(0))
+
+
+class _Task(NamedTuple):
+    """It takes `steps` tiles from number `first`, beginning with those that need no mask."""
+
+    number: Tile
+    slot: Tile  # Of its tile in the results.
+    outer: Sequence[Tile]
+    row: Tile
+    first: Tile
+    steps: Tile
+    first_unmasked: Tile
+    unmasked_steps: Tile
+
+    def tile(self, step: Tile) -> Tile:
+        masked = self.first + step
+        before = masked - self.unmasked_steps
+        masked = (before < self.first_unmasked).select(before, masked)
+        return (step < self.unmasked_steps).select(self.first_unmasked + step, masked)
+
+
+class _Kernel:
+    def __init__(self, k: KernelBuilder, sweep: Sweep, buffers: Iterator[Buffer]) -> None:
+        self._k, self._sweep = k, sweep
+        room = round_up(
+            k.target.buffer_bytes // (_BYTES_PER_SCORE * sweep.rows) or 1, SHORTEST_STEP
+        )
+        self._rows, self._step = self._shape = sweep.rows, min(sweep.longest_step, room)
+        self._has_overlap = sweep.swept % self._step != 0
+        self._outer = [k.size(n) for n in sweep.outer]
+        self._kept, self._swept = k.size(sweep.kept), k.size(sweep.swept)
+        self._tiles, self._tasks = k.size(sweep.tiles), k.size(math.prod(sweep.outer) * sweep.tiles)
+
+        def array(x: Strides) -> _Array:
+            return _Array(next(buffers), x, [k.size(n) for n in x.outer], k.size(x.kept or x.swept))
+
+        self._ranges = array(sweep.ranges)
+        self._inputs = [
+            [*map(array, x if isinstance(x, SweptProduct) else [x])] for x in sweep.inputs
+        ]
+        self._matrices = [*map(array, sweep.matrices)]
+        self._zeros = [next(buffers) for _ in sweep.matrices if sweep.is_online]
+        results = [(x, next(buffers)) for x in sweep.reductions]
+        self._row_results = [buffer for x, buffer in results if isinstance(x, str)]
+        self._matrix_results = [buffer for x, buffer in results if not isinstance(x, str)]
+        self._kinds: list[Reduction] = [
+            "add" if x == "add" else "maximum" for x in sweep.reductions if isinstance(x, str)
+        ]
+        self._scratch = buffers
+
+    def write(self) -> None:
+        k, sweep = self._k, self._sweep
+        with contextlib.ExitStack() as channels:
+
+            def channel(widths: Sequence[int], from_cube: bool) -> Channel:
+                tiles = [(next(self._scratch), (self._rows, n)) for n in widths]
+                return channels.enter_context(k.channel(tiles, from_cube=from_cube))
+
+            self._products = channel([self._step] * len(sweep.products), from_cube=True)
+            if sweep.matrices:
+                self._terms = channel([self._step] * len(sweep.matrices), from_cube=False)
+            if sweep.matrices and sweep.is_online:
+                self._partial_sums = channel([x.width for x in sweep.matrices], from_cube=True)
+
+            self._for_each_task(self._cube_task)
+            self._for_each_task(self._vector_task)
+        k.block_count = min(math.prod(sweep.outer) * sweep.tiles, k.cores)
+
+    # Where a task and its steps lie.
+
+    def _for_each_task(self, body: Callable[[_Task, Tile], None]) -> None:
+        """`body` is also told how many steps came before, by which messages are numbered."""
+
+        def run(number: Tile, done: Tile) -> list[Tile]:
+            task = self._task(number)
+            body(task, done)
+            return [done + task.steps]
+
+        k = self._k
+        k.loop(k.block, self._tasks, run, [k.constant(0, "index")], step=k.blocks)
+
+    def _task(self, number: Tile) -> _Task:
+        tile, rest, outer = number % self._tiles, number // self._tiles, []
+        # Under a causal mask tasks grow. Taking every other head backwards evens out the cores.
+        tile = (rest % 2).eq(0).select(tile, self._tiles - 1 - tile)
+        slot = rest * self._tiles + tile
+        for size in reversed(self._outer):
+            outer.append(rest % size)
+            rest //= size
+        row = (tile * self._rows).minimum(self._kept - self._rows)
+        outer.reverse()
+        place = self._ranges.offset(outer) + tile * self._ranges.pitch
+        low, high, plain_low, plain_high = (
+            self._ranges.buffer.read(place + i).to("index") for i in range(4)
+        )
+
+        def covering(length: Tile) -> Tile:
+            return (length + (self._step - 1)) // self._step
+
+        stop = covering(high).maximum(1)
+        first = (low // self._step).minimum(stop - 1)
+        if self._has_overlap:  # The last two tiles go together, and by the way of masked ones.
+            shared = self._swept // self._step - 1
+            stop = (stop > shared).select(shared + 2, stop)
+            first, plain_high = first.minimum(shared), plain_high.minimum(shared * self._step)
+        unmasked = covering(plain_low).maximum(first).minimum(stop)
+        count = ((plain_high // self._step).minimum(stop) - unmasked).maximum(0)
+        return _Task(number, slot, outer, row, first, stop - first, unmasked, count)
+
+    def _start(self, task: _Task, step: Tile) -> Tile:
+        return (task.tile(step) * self._step).minimum(self._swept - self._step)
+
+    def _matrix(self, array: _Array, task: _Task, start: Integer, rows: int) -> Tile:
+        offset = array.offset(task.outer) + array.pitch * start
+        return array.buffer.load(offset, (rows, array.strides.width), (array.pitch, 1))
+
+    # The cube's program.
+
+    def _cube_task(self, task: _Task, done: Tile) -> None:
+        k = self._k
+        pairs = [x for x in self._inputs if len(x) == 2]
+        lefts = [self._matrix(kept, task, task.row, self._rows) for kept, _ in pairs]
+
+        def swept_tile(x: _Array, step: Tile) -> Tile:
+            return self._matrix(x, task, self._start(task, step), self._step)
+
+        def rights(step: Tile) -> list[Tile]:
+            return [swept_tile(x, step).transpose((1, 0)) for _, x in pairs]
+
+        def send_products(step: Tile) -> None:
+            self._products.send(done + step, map(k.dot, lefts, rights(step)))
+
+        def factors(step: Tile) -> list[tuple[Tile, Tile]]:
+            # All loads come first. Tiles would otherwise share memory, and wait for each other.
+            ahead = step + CHANNEL_DEPTH
+            later = rights(ahead.minimum(task.steps - 1))
+            matrices = [swept_tile(x, step) for x in self._matrices]
+            terms = self._terms.receive(done + step)
+            with k.when(ahead < task.steps):
+                self._products.send(done + ahead, map(k.dot, lefts, later))
+            return list(zip(terms, matrices, strict=True))
+
+        def send_partial_sums(step: Tile) -> None:
+            self._partial_sums.send(message + step + 1, (k.dot(*pair) for pair in factors(step)))
+
+        def product_of_zeros(zeros: Buffer, matrix: _Array) -> Tile:
+            """For the first step to add. A condition there would stall every step."""
+            shapes = (self._rows, CUBE_SIDE), (CUBE_SIDE, matrix.strides.width)
+            return k.dot(*(zeros.load(0, shape, (shape[1], 1)) for shape in shapes))
+
+        if not self._matrices:
+            k.loop(0, task.steps, send_products)
+            return
+        k.loop(0, task.steps.minimum(CHANNEL_DEPTH), send_products)
+        if self._sweep.is_online:
+            message = done + task.number // k.blocks
+            self._partial_sums.send(message, map(product_of_zeros, self._zeros, self._matrices))
+            k.loop(0, task.steps, send_partial_sums)
+        else:
+            sums = k.sum_of_dots(0, task.steps, factors, at_least_once=True)
+            self._store(task, self._matrix_results, sums)
+
+    def _store(self, task: _Task, results: Sequence[Buffer], tiles: Sequence[Tile]) -> None:
+        for result, tile in zip(results, tiles, strict=True):
+            result.store(tile, task.slot * math.prod(tile.shape), (*tile.shape[1:], 1))
+
+    # The vector cores' program.
+
+    def _vector_task(self, task: _Task, done: Tile) -> None:
+        k, sweep, count = self._k, self._sweep, len(self._kinds)
+
+        def filled(kind: str, *shape: int) -> Tile:
+            return k.constant(dtypes.identity(kind, dtypes.F32), "f32").splat((self._rows, *shape))
+
+        totals = [filled(kind) for kind in self._kinds]
+        totals += [filled("add", x.width) for x in sweep.matrices if sweep.is_online]
+        step = functools.partial(self._vector_step, task, done)
+        masked: Integer = 0
+        if sweep.unmasked_terms is not sweep.terms or self._has_overlap:
+            masked = task.unmasked_steps
+            totals = k.loop(0, masked, functools.partial(step, sweep.unmasked_terms, False), totals)
+        totals = k.loop(
+            masked, task.steps, functools.partial(step, sweep.terms, self._has_overlap), totals
+        )
+
+        self._store(task, self._row_results, totals[:count])
+        if sums := totals[count:]:
+            self._store(task, self._matrix_results, self._added(sums, task, done + task.steps))
+
+    def _added(self, sums: Sequence[Tile], task: _Task, steps: Tile) -> list[Tile]:
+        """With the partial sums of the step before."""
+        partial = self._partial_sums.receive(steps + task.number // self._k.blocks)
+        return [a + b for a, b in zip(sums, partial, strict=True)]
+
+    def _vector_step(
+        self, task: _Task, done: Tile, graph: Graph, may_overlap: bool, step: Tile, *totals: Tile
+    ) -> list[Tile]:
+        k, sweep = self._k, self._sweep
+        start = self._start(task, step)
+        products = iter(self._products.receive(done + step))
+        used = {x for op in graph.ops for x in op.operands} | {*graph.results}
+        given = {
+            parameter: next(products) if len(x) == 2 else self._load(x[0], task, start)
+            for parameter, x in zip(graph.parameters, self._inputs, strict=False)
+            if parameter in used or len(x) == 2
+        }
+        by_rows = {x for x, y in zip(graph.parameters, sweep.inputs, strict=False) if y.swept == 0}
+        evaluate = _evaluator(k, given, by_rows, self._shape)
+
+        @functools.cache
+        def shares() -> Tile:
+            places = k.iota(self._step).to("f32") + start.to("f32")
+            ends = self._swept - self._step, self._swept // self._step * self._step
+            is_shared = (places >= ends[0].to("f32")) & (places < ends[1].to("f32"))
+            return is_shared.select(places.like(0.5), 1).broadcast(self._shape, [1])
+
+        def summand(term: Value) -> Tile:
+            return evaluate(term) * shares() if may_overlap else evaluate(term)
+
+        terms = list(zip(graph.results, sweep.reductions, strict=True))
+        row_terms = [term for term, x in terms if isinstance(x, str)]
+        matrix_terms = [term for term, x in terms if not isinstance(x, str)]
+        rows, sums = list(totals[: len(row_terms)]), list(totals[len(row_terms) :])
+        if sweep.is_online:
+            peak = rows[0].maximum(evaluate(row_terms[0]).reduce("maximum", 1))
+            shift = peak.maximum(_LOWEST)  # Or a row that starts with hidden keys would be NaN.
+            given[graph.parameters[-1]] = shift
+            by_rows.add(graph.parameters[-1])
+            decay = (rows[0] - shift).exp()
+            rows = [peak, *(x * decay for x in rows[1:])]
+        if matrix_terms:
+            pairs = zip(matrix_terms, self._matrices, strict=True)
+            self._terms.send(done + step, [summand(x).to(y.buffer.element) for x, y in pairs])
+        for i in range(sweep.is_online, len(rows)):
+            kind = self._kinds[i]
+            lanes = summand(row_terms[i]) if kind == "add" else evaluate(row_terms[i])
+            rows[i] = rows[i].binary(kind, lanes.reduce(kind, 1))
+        if sums:  # They lag a step, which gives the cube time to multiply.
+            sums = [x * decay.broadcast(x.shape, [0]) for x in self._added(sums, task, done + step)]
+        return [*rows, *sums]
+
+    def _load(self, array: _Array, task: _Task, start: Tile) -> Tile:
+        buffer, offset = array.buffer, array.offset(task.outer)
+        if not array.strides.swept:
+            return buffer.load(offset + task.row, (self._rows,))
+        if not array.strides.kept:
+            return buffer.load(offset + start, (self._step,))
+        return buffer.load(offset + task.row * array.pitch + start, self._shape, (array.pitch, 1))
+
+
+def _evaluator(
+    k: KernelBuilder, given: dict[Value, Tile], by_rows: set[Value], shape: tuple[int, int]
+) -> Callable[[Value], Tile]:
+    """Computes each value of a graph when it is first needed, which keeps few tiles alive."""
+
+    @functools.cache
+    def lanes(x: Value) -> Lanes:
+        if x.op is None:
+            return elementwise.widen(given[x].broadcast(shape, [0 if x in by_rows else 1]), x.dtype)
+        if x.op.name == "constant":
+            return elementwise.literal(k.writer, ops.splat_value(x))
+        operands = [*map(lanes, x.op.operands)]
+        if x.op.name == "divide" and operands[0].constant is not None and x.dtype == dtypes.F32:
+            # A scalar dividend would first fill a whole tile.
+            row = k.iota(shape[1]).to("f32").minimum(0) + operands[0].tile
+            operands[0] = Lanes(row.broadcast(shape, [1]), x.dtype)
+        if x.op.name == "power" or not any(y.tile.shape for y in operands):
+            # A function of a scalar is computed on a tile, and would be read back from it.
+            operands = [y.map(lambda tile: tile.splat(shape)) for y in operands]
+        return elementwise.apply(x.op.name, operands, x.dtype, x.op.attrs)
+
+    return lambda x: lanes(x).tile.splat(shape)

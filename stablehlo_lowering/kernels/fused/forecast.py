@@ -1,0 +1,251 @@
+"""The time of a fused kernel, for any tile of the tiled emitter."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from stablehlo_lowering.cost.arithmetic import COPY, ONE_CALL, SHUFFLE, lane_cost
+from stablehlo_lowering.cost.lanes import LaneCost
+from stablehlo_lowering.cost.machine import LATENCY_SECONDS, Timing
+from stablehlo_lowering.cost.tally import Pipes, Tally
+from stablehlo_lowering.ir import dtypes
+from stablehlo_lowering.ir.addressing.domain import Domain, kept, size_of
+from stablehlo_lowering.ir.addressing.index import Axis, Index
+from stablehlo_lowering.ir.definitions import Role
+from stablehlo_lowering.ir.graph import Value
+from stablehlo_lowering.ir.sizes import ceil_divide
+from stablehlo_lowering.kernels.fused.arithmetic import is_in_float16, rounded_cost
+from stablehlo_lowering.kernels.fused.body import Body, Expression, Store, TileShape
+from stablehlo_lowering.kernels.fused.transfers import (
+    Route,
+    Transfer,
+    side_by_side,
+    spanned_column,
+    transfer,
+)
+from stablehlo_lowering.target import Target
+from stablehlo_lowering.target.chips import BLOCK_BYTES
+
+Axes = frozenset[Axis]
+
+_TAIL_MASK = LaneCost(calls=6, cycles=4, scalar_operations=0)
+_NOT_WIDENED = LaneCost(-1, -2, 0)  # Rounding narrows and widens, but a store needs only the first.
+_ROW_TOTAL_CYCLES = 7
+_ADDRESS_CYCLES = 10  # Scalar work before one DMA or scalar read.
+
+
+@dataclass(frozen=True)
+class _Access:
+    array: int  # Counted within the kernel.
+    size: int  # Of the array, in bytes.
+    itemsize: int
+    index: Index
+    is_store: bool
+    abreast: int = 1  # How many it moves if the tile spans the column; see `side_by_side`.
+
+
+@dataclass(frozen=True)
+class _Sweep:
+    """Work that is done for each tile, summed by the axes that it spans."""
+
+    arithmetic: tuple[tuple[Axes, LaneCost], ...]
+    broadcasts: tuple[tuple[Axes, Axes], ...]  # From, and to.
+    accesses: tuple[_Access, ...]
+    reductions: tuple[Axes, ...]
+
+    def split(self, moving: Axes) -> tuple[_Sweep, _Sweep]:
+        """What is done ahead of a loop over those axes, and what is left for each step."""
+
+        def part(stays: bool) -> _Sweep:
+            def belongs(axes: Axes) -> bool:
+                return axes.isdisjoint(moving) == stays
+
+            return _Sweep(
+                tuple(x for x in self.arithmetic if belongs(x[0])),
+                tuple(x for x in self.broadcasts if belongs(x[1])),
+                tuple(x for x in self.accesses if belongs(x.index.axes)),
+                () if stays else self.reductions,
+            )
+
+        return part(True), part(False)
+
+
+@dataclass(frozen=True)
+class Outline:
+    """All that the model needs of a body. Kernels that are alike have equal outlines.
+
+    A tile that covers the reduced axes does `whole`. A smaller one loops over them in each of
+    `sweeps`, and then does `rest`.
+    """
+
+    domain: Domain
+    whole: _Sweep
+    sweeps: tuple[_Sweep, ...]
+    rest: _Sweep
+
+
+def outline_of(body: Body) -> Outline:
+    numbers = {x: i for i, x in enumerate(dict.fromkeys(x for x, _ in body.accesses))}
+    whole = _sweep_of(body.expressions, body.stores, numbers)
+    if not any(axis.reduced for axis in body.domain):
+        whole = replace(whole, accesses=_with_neighbours(whole.accesses, body, numbers))
+        return Outline(body.domain, whole, (), whole)
+    sweeps, last_stores = body.sweeps()
+    outlined = [_sweep_of(_needed(body, *sweep), sweep[1], numbers) for sweep in sweeps]
+    rest = _sweep_of(_needed(body, [], last_stores), last_stores, numbers)
+    return Outline(body.domain, whole, tuple(outlined), rest)
+
+
+def _with_neighbours(
+    accesses: tuple[_Access, ...], body: Body, numbers: dict[Value, int]
+) -> tuple[_Access, ...]:
+    counts = {
+        (numbers[value], index): 0 if position else len(indices)
+        for value, indices in (side_by_side(body.accesses, body.domain[-1]) if body.domain else ())
+        for position, index in enumerate(indices)
+    }
+    return tuple(replace(x, abreast=counts.get((x.array, x.index), 1)) for x in accesses)
+
+
+def _needed(
+    body: Body, reductions: Sequence[Expression], stores: Sequence[Store]
+) -> list[Expression]:
+    """What a sweep computes. The totals of earlier ones are at hand."""
+    needed = {*reductions, *(y for x in stores for y in (x.expression, *x.index.starts))}
+    found = []
+    for x in reversed(body.expressions):
+        if x in needed and (not x.reduces or x in reductions):
+            found.append(x)
+            needed.update(x.inputs)
+    return found
+
+
+def _sweep_of(
+    expressions: Sequence[Expression], stores: Sequence[Store], numbers: dict[Value, int]
+) -> _Sweep:
+    arithmetic: dict[Axes, list[LaneCost]] = defaultdict(list)
+    broadcasts: dict[tuple[Expression, Axes], None] = {}
+    accesses, reductions = [], []
+    widened = {y for x in expressions if not is_in_float16(x) for y in x.operands}
+
+    def access(value: Value, index: Index, is_store: bool) -> None:
+        itemsize = value.dtype.itemsize
+        accesses.append(_Access(numbers[value], value.bytes, itemsize, index, is_store))
+
+    for x in expressions:
+        axes = frozenset().union(*(y.axes for y in x.operands)) if x.reduces else x.axes
+        is_narrow = x.value.dtype.itemsize < 4
+        if x.kind == "load":
+            access(x.value, x.index, is_store=False)
+            arithmetic[axes] += [ONE_CALL] * (is_narrow and x in widened)  # To widen it.
+        elif x.kind == "reduction":
+            reductions.append(axes)
+            arithmetic[axes] += [lane_cost(x.op)] * (x.value.dtype == dtypes.F64)
+        elif x.kind == "iota" or x.op.role is Role.ELEMENTWISE or x.kind == "fold":
+            arithmetic[axes].append(rounded_cost(x))
+            if x.value.dtype in (dtypes.F16, dtypes.BF16) and x not in widened:
+                arithmetic[axes].append(_NOT_WIDENED)
+        broadcasts.update({(y, axes): None for y in x.operands if y.axes and y.axes != axes})
+    for store in stores:
+        access(store.target, store.index, is_store=True)
+        if store.expression.axes != store.index.axes:
+            broadcasts[store.expression, store.index.axes] = None
+    return _Sweep(
+        tuple(
+            (a, LaneCost(*map(sum, zip(*xs, strict=True)))) for a, xs in arithmetic.items() if xs
+        ),
+        tuple((x.axes, axes) for x, axes in broadcasts),
+        tuple(accesses),
+        tuple(reductions),
+    )
+
+
+def fusion_timing(outline: Outline, tile: TileShape, target: Target) -> Timing:
+    steps = {axis: ceil_divide(axis.size, tile.get(axis, 1)) for axis in outline.domain}
+    tasks = math.prod(steps[axis] for axis in kept(outline.domain))
+    trips = math.prod(steps.values()) // tasks
+    kernel = _Kernel(tile, target, tasks, spanned_column(outline.domain, tile) is not None)
+    moving = frozenset(axis for axis in outline.domain if steps[axis] > 1)
+    if not moving:
+        kernel.run(outline.whole, 1, tasks)
+    elif trips == 1:
+        ahead, each = outline.whole.split(moving)
+        kernel.run(ahead, 1, min(tasks, target.vector_cores))
+        kernel.run(each, 1, tasks)
+    else:
+        for sweep in outline.sweeps:
+            ahead, each = sweep.split(frozenset(axis for axis in moving if axis.reduced))
+            kernel.run(ahead, 1, tasks)
+            kernel.run(each, trips, tasks)
+        kernel.run(outline.rest, 1, tasks)
+    return kernel.timing(flops=sum(size_of(a) * x.calls for a, x in outline.whole.arithmetic))
+
+
+class _Kernel(Tally):
+    def __init__(self, tile: TileShape, target: Target, tasks: int, spans_column: bool) -> None:
+        super().__init__(target, tasks)
+        self._tile, self._spans_column = tile, spans_column
+
+    def _lanes(self, axes: Axes) -> int:
+        return math.prod([length for axis, length in self._tile.items() if axis in axes])
+
+    def _move(self, pipes: Pipes, access: _Access, moved: Transfer) -> None:
+        lanes = self._lanes(access.index.axes)
+        if moved.dmas:
+            size = max(moved.elements * access.itemsize, moved.rows * BLOCK_BYTES)
+            self.dma(pipes, size, moved.dmas, moved.bursts, is_store=access.is_store)
+        if moved.route is Route.SCALAR and access.index.axes:
+            wait = 0 if access.is_store else LATENCY_SECONDS
+            pipes.scalar += moved.elements * (_ADDRESS_CYCLES * self._cycle + wait)
+        if moved.route not in (Route.ROWS, Route.SCALAR):
+            self.compute(pipes, SHUFFLE, lanes)
+        if moved.is_transposed:
+            self.compute(pipes, ONE_CALL, lanes)
+
+    def run(self, sweep: _Sweep, trips: int, tasks: int) -> None:
+        """Each of so many tasks does the sweep's work `trips` times."""
+        pipes, share = Pipes(), ceil_divide(tasks, self._target.vector_cores)
+        for axes, cost in sweep.arithmetic:
+            in_use = math.prod(min(n, axis.size) for axis, n in self._tile.items() if axis in axes)
+            self.compute(pipes, cost, self._lanes(axes), in_use)
+        for source, axes in sweep.broadcasts:
+            if 1 < self._lanes(source) < (lanes := self._lanes(axes)):
+                self.compute(pipes, COPY, lanes)
+        for access in sweep.accesses:
+            abreast = access.abreast if self._spans_column else 1
+            if abreast != 1:
+                self.compute(pipes, COPY, self._lanes(access.index.axes))
+            if not abreast:
+                continue
+            moved = transfer(
+                access.index, self._tile, access.itemsize, is_store=access.is_store, abreast=abreast
+            )
+            self._move(pipes, access, moved)
+            count = trips * tasks if access.index.axes else 1
+            size, bursts = count * moved.elements * access.itemsize, count * moved.bursts
+            if access.is_store:
+                self.write(size, bursts)
+            else:
+                self.read(access.array, access.size, size, bursts)
+
+        totals = Pipes()
+        is_ragged = any(axis.reduced and axis.size % n for axis, n in self._tile.items())
+        for axes in sweep.reductions:
+            lanes = self._lanes(axes)
+            for cost in [_TAIL_MASK] * is_ragged + [ONE_CALL] * (trips > 1):
+                self.compute(pipes, cost, lanes)
+            for axis in (axis for axis in self._tile if axis.reduced):
+                self.compute(totals, ONE_CALL, lanes)
+                lanes = ceil_divide(lanes, self._tile[axis])
+                is_along_rows = axis is list(self._tile)[-1]
+                totals.vector += lanes * _ROW_TOTAL_CYCLES * self._cycle * is_along_rows
+
+        if trips == 1:
+            pipes.vector += totals.vector
+            self.overlap(pipes, share, 1)
+        else:
+            self.overlap(pipes, trips, share)
+            self.overlap(totals, 1, share)

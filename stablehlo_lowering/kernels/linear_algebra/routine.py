@@ -1,0 +1,169 @@
+"""Chooses how a routine runs on a batch of matrices.
+
+| Matrices                        | Form                                              |
+|---------------------------------|---------------------------------------------------|
+| Many and tiny                   | One kernel, with a matrix in each lane            |
+| Fit on chip                     | One kernel, in which a core takes a matrix        |
+| Larger, or in double precision  | Ordinary operations, which all cores share        |
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from stablehlo_lowering.ir import complex as complex_arrays
+from stablehlo_lowering.ir import dtypes, ops
+from stablehlo_lowering.ir.complex.planes import flat_types, flatten, part_dtype, unflatten
+from stablehlo_lowering.ir.definitions import Effort
+from stablehlo_lowering.ir.dtypes import DType
+from stablehlo_lowering.ir.graph import Graph, Op, Rules, Type, Value, trace
+from stablehlo_lowering.ir.sizes import ceil_divide, ceil_power
+from stablehlo_lowering.kernels.linear_algebra.batched import run_batched
+from stablehlo_lowering.kernels.linear_algebra.body import InLanes, OnCores
+from stablehlo_lowering.target import current_target
+
+_SPARE_BYTES = 4096  # Of the buffer, for scalars and alignment.
+_VECTORS = 12  # That a routine may hold at once.
+_MANY, _FEWEST_LANES = 128, 16  # With fewer matrices, each core has only one or two to itself.
+_STRIP = 64  # Columns of a right-hand side that one core takes.
+_PANELS = (64, 32, 16, 8)
+_ORDINARY_PANEL = 64
+
+Function = Callable[..., Iterable[Value]]
+Settings = tuple[tuple[str, int], ...]
+
+
+@dataclass(frozen=True)
+class Routine:
+    """`function(*arrays, **settings)` on one matrix. A setting that is no bool is a length.
+
+    The vendor's compiler holds up to `tiles` arrays of the largest operand's size for it. A long
+    routine asks for more, as that compiler takes minutes to place one that only just fits. If it
+    `splits_columns`, each column of the last operand gives that of the one result by itself.
+    """
+
+    function: Function
+    tiles: int
+    splits_columns: bool
+
+    def __call__(self, *operands: Value, **settings: int) -> list[Value]:
+        """Operands and results have a leading batch axis."""
+        batch, types = operands[0].shape[0], tuple(Type(x.shape[1:], x.dtype) for x in operands)
+        graph, results = _traced(self.function, types, tuple(settings.items()), False)
+        planes = flatten(operands)
+        if batch >= _MANY and self._room(types) >= _FEWEST_LANES:
+            outputs = self._in_lanes(graph, planes, self._room(types) // 2)
+        elif self._room(tile_types := self._tile_types(types)):
+            outputs = self._on_cores(planes, results, tile_types, settings)
+        else:
+            outputs = run_batched(graph, planes, batch)
+        return unflatten(outputs, results)
+
+    def fits(self, dtype: DType, *shapes: tuple[int, ...]) -> bool:
+        return self._room(self._tile_types([Type(shape, dtype) for shape in shapes])) > 0
+
+    def panel(self, dtype: DType, length: int | None = None) -> int:
+        """The most rows of that length that fit on chip, or by default of a square."""
+        fitting = (rows for rows in _PANELS if self.fits(dtype, (rows, length or rows)))
+        return next(fitting, _ORDINARY_PANEL)
+
+    def _room(self, types: Sequence[Type]) -> int:
+        """For how many sets of such operands there is room on chip."""
+        if any(part_dtype(x.dtype) == dtypes.F64 for x in types):
+            return 0
+        vector = max(max(x.shape) * x.dtype.itemsize for x in types)
+        on_chip = current_target().buffer_bytes - _SPARE_BYTES
+        return on_chip // (self.tiles * max(x.bytes for x in types) + _VECTORS * vector)
+
+    def _tile_types(self, types: Sequence[Type]) -> tuple[Type, ...]:
+        shapes = [[max(ceil_power(n), 8) for n in x.shape] for x in types]
+        if self.splits_columns:
+            shapes[-1][1] = min(shapes[-1][1], _STRIP, max(_STRIP * _STRIP // shapes[-1][0], 8))
+        return tuple(Type(tuple(shape), x.dtype) for shape, x in zip(shapes, types, strict=True))
+
+    def _in_lanes(self, graph: Graph, planes: Sequence[Value], room: int) -> Sequence[Value]:
+        """Is given half the room that there is, since masks take more of it here."""
+        batch = planes[0].shape[0]
+        results = ops.call_kernel(
+            InLanes(graph=graph, batch=batch, room=room),
+            [ops.transpose(x, (*range(1, x.rank), 0)) for x in planes],
+            [Type((*x.shape, batch), x.dtype) for x in graph.results],
+            _effort(graph, batch, ceil_divide(batch, min(room, 64))),
+        )
+        return [ops.transpose(x, (x.rank - 1, *range(x.rank - 1))) for x in results]
+
+    def _on_cores(
+        self,
+        planes: Sequence[Value],
+        results: Sequence[Type],
+        tile_types: tuple[Type, ...],
+        settings: dict[str, int],
+    ) -> Sequence[Value]:
+        lengths = {name: x for name, x in settings.items() if not isinstance(x, bool)}
+        graph, _ = _traced(self.function, tile_types, tuple(settings.items()), True)
+        batch, outputs = planes[0].shape[0], flat_types(results)
+        split = len(outputs) if self.splits_columns else 0
+        tasks = batch * (
+            ceil_divide(outputs[0].shape[1], graph.results[0].shape[1]) if split else 1
+        )
+        return ops.call_kernel(
+            OnCores(
+                graph=graph,
+                batch=batch,
+                shapes=(*(x.shape[1:] for x in planes), *(x.shape for x in outputs)),
+                lengths=tuple(lengths.values()),
+                split=2 * split,
+            ),
+            planes,
+            [Type((batch, *x.shape), x.dtype) for x in outputs],
+            _effort(graph, tasks, tasks),
+        )
+
+
+def routine(tiles: int, *, splits_columns: bool = False) -> Callable[[Function], Routine]:
+    return lambda function: Routine(function, tiles, splits_columns)
+
+
+def _on_complex(op: Op) -> Value | Sequence[Value] | None:
+    is_complex = complex_arrays.is_among((*op.operands, *op.results))
+    return complex_arrays.COMPLEX[op.name](op) if is_complex else None
+
+
+@functools.lru_cache(maxsize=64)
+def _traced(
+    function: Function, types: tuple[Type, ...], settings: Settings, lengths_vary: bool
+) -> tuple[Graph, list[Type]]:
+    """A graph of real arrays, and the types that they stand for. Lengths that vary come first."""
+    names = [name for name, x in settings if lengths_vary and not isinstance(x, bool)]
+    result_types: list[Type] = []
+
+    def on_reals(*xs: Value) -> list[Value]:
+        given = dict(settings) | dict(zip(names, xs, strict=False))
+        results = list(function(*unflatten(xs[len(names) :], types), **given))
+        result_types.extend(x.type for x in results)
+        return flatten(results)
+
+    parameters = [*[ops.COUNTER] * len(names), *flat_types(types)]
+    return trace(on_reals, parameters, Rules({"*": _on_complex})), result_types
+
+
+def _effort(graph: Graph, matrices: int, tasks: int) -> Effort:
+    """A loop whose bounds are not known is taken to go once along the shortest side."""
+    side = min(min(x.shape) for x in graph.parameters if x.rank)
+
+    def work(graph: Graph, measure: Callable[[Op], int]) -> int:
+        return sum(
+            trips(op) * work(op.regions[0], measure) if op.regions else measure(op)
+            for op in graph.ops
+            if op.name not in ("view", "constant", "iota")
+        )
+
+    def trips(op: Op) -> int:
+        stop = ops.splat_value(op.operands[1])
+        return side if stop is None else int(stop)
+
+    lanes = work(graph, lambda op: math.prod(op.result.shape))
+    return Effort(tasks, matrices * lanes, tasks * work(graph, lambda op: 1))

@@ -1,0 +1,64 @@
+"""`eigh` and `svd`: scale, condense, divide and conquer, and reflect the vectors back."""
+
+from __future__ import annotations
+
+from stablehlo_lowering.ir import dtypes, ops
+from stablehlo_lowering.ir.graph import Value
+from stablehlo_lowering.kernels.linear_algebra import blocks, condensed, merging, reflections
+from stablehlo_lowering.kernels.linear_algebra.numbers import nan_unless, on_planes, real, squared
+from stablehlo_lowering.kernels.linear_algebra.reflections import reflect
+
+
+def hermitian(a: Value) -> Value:
+    """The matrix that the lower triangle of `a` stands for."""
+    band = blocks.band(a.shape)
+    upper = ops.select(band.eq(0), ops.convert(real(a), a.dtype), blocks.adjoint(a))
+    return ops.select(band < 0, a, upper)
+
+
+def eigh(a: Value) -> list[Value]:
+    """The vectors and the rising values, from the lower triangle."""
+    a = hermitian(a)
+    scale = blocks.Scale(a)
+    vectors, taus, main, side = condensed.tridiagonal(scale.remove(a))
+    values, q = merging.tridiagonal_eigh(main, side)
+    q = reflect(vectors, taus, ops.convert(q, a.dtype), shift=1)
+    return [nan_unless(scale.is_finite, x) for x in (q, scale.restore(values))]
+
+
+def in_order_of_rows(vectors: Value, values: Value) -> list[Value]:
+    """Orders eigenpairs by where their vectors lie, so that those of a diagonal block stay in it.
+
+    Jacobi's method does so, and JAX's code for the TPU relies on that to pad its matrices.
+    """
+    shape = vectors.shape
+    centres = ops.reduce(squared(vectors) * ops.iota(shape, 1, values.dtype), "add", [1])
+    own, theirs = (ops.broadcast(centres, shape, (0, axis)) for axis in (1, 2))
+    is_before = (theirs < own) | (theirs.eq(own) & (blocks.band(shape) < 0))
+    rank = ops.reduce(ops.convert(is_before, dtypes.I32), "add", [2])
+    moves = ops.convert(ops.broadcast(rank, shape, (0, 1)).eq(ops.iota(shape, 2)), values.dtype)
+    values = ops.reduce(moves * ops.broadcast(values, shape, (0, 1)), "add", [1])
+    return [on_planes(lambda x: blocks.product(x, moves), vectors), values]
+
+
+def svd(a: Value, *, full: bool) -> list[Value]:
+    """The falling values, U and V^H."""
+    batch, height, n = a.shape
+    if height < n:
+        values, u, vh = svd(blocks.adjoint(a), full=full)
+        return [values, blocks.adjoint(vh), blocks.adjoint(u)]
+    scale = blocks.Scale(a)
+    square = scale.remove(a)
+    if height > n:
+        packed, taus = reflections.qr(square)
+        square = ops.select(blocks.band((batch, n, n)) >= 0, ops.slice_axis(packed, 1, 0, n), 0)
+    left, left_taus, right, right_taus, main, side = condensed.bidiagonal(square)
+    values, u, v = merging.bidiagonal_svd(main, side)
+    u = reflect(left, left_taus, ops.convert(u, a.dtype))
+    v = reflect(right, right_taus, ops.convert(v, a.dtype), shift=1)
+    if height > n:
+        u = ops.update(
+            blocks.identity((batch, height, height if full else n), a.dtype), u, (0, 0, 0)
+        )
+        u = reflect(blocks.transposed(packed), taus, u)
+    return [nan_unless(scale.is_finite, x) for x in (scale.restore(values), u, blocks.adjoint(v))]

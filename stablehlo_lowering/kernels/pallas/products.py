@@ -1,0 +1,62 @@
+"""`dot_general` in a kernel: the cube's `product` of two matrices, or else vector code."""
+
+from __future__ import annotations
+
+from stablehlo_lowering.ir import dtypes, ops
+from stablehlo_lowering.ir.dots import allows_hf32, as_matrices
+from stablehlo_lowering.ir.dtypes import BF16, BOOL, F16, F32, I8, I32, DType, fits_int8, holds
+from stablehlo_lowering.ir.graph import Op, Type, Value, emit
+
+_MOST_PRODUCTS = 64  # Each of a batch is written out.
+_LARGEST_ON_VECTOR_UNIT = 1 << 13  # The elements of a matrix that meets a vector.
+
+
+def dot_general(op: Op) -> Value:
+    shape, dtype = op.result.type
+    if op.operands[0].size == 0:
+        return ops.full(shape, 0, dtype)
+    numbers = op["dot_dimension_numbers"]
+    lhs, rhs = (
+        as_matrices(x, numbers[f"{s}_batching_dimensions"], numbers[f"{s}_contracting_dimensions"])
+        for x, s in zip(op.operands, ("lhs", "rhs"), strict=True)
+    )
+    (batch, rows, depth), columns = lhs.shape, rhs.shape[1]
+    factor = _factor_type(lhs.dtype, rhs.dtype, dtype)
+    is_small_vector = min(rows, columns) == 1 and rows * columns * depth <= _LARGEST_ON_VECTOR_UNIT
+    if factor is None or depth == 1 or rows == columns == 1 or is_small_vector:
+        return ops.reshape(_on_vector_unit(lhs, rhs, dtype), shape)
+    if batch > _MOST_PRODUCTS:
+        raise op.unsupported(f"in a Pallas kernel, a batch has at most {_MOST_PRODUCTS} products")
+    if columns == 1:  # A row is easier to take from the result than a column.
+        lhs, rhs, rows, columns = rhs, lhs, columns, rows
+    lhs = ops.broadcast(lhs, (batch, max(rows, 2), depth), range(3))
+
+    def matrix(x: Value, n: int) -> Value:
+        return ops.convert(ops.reshape(ops.slice_axis(x, 0, n, n + 1), x.shape[1:]), factor)
+
+    def product(n: int) -> Value:
+        factors = matrix(lhs, n), ops.transpose(matrix(rhs, n), (1, 0))
+        type_ = Type((lhs.shape[1], columns), I32 if factor == I8 else F32)
+        result = emit("product", factors, type_, hf32=allows_hf32(op))
+        return ops.convert(ops.slice_axis(result, 0, 0, rows), dtype)
+
+    return ops.reshape(ops.concatenate([product(n) for n in range(batch)], 0), shape)
+
+
+def _factor_type(lhs: DType, rhs: DType, result: DType) -> DType | None:
+    """The narrowest of the cube's types that holds both."""
+    if fits_int8(lhs) and fits_int8(rhs) and result != BOOL:
+        return I8
+    if not dtypes.is_float(result) or dtypes.F64 in (lhs, rhs, result):
+        return None
+    halves = (x for x in (BF16, F16) if all(y == x or holds(x, y) for y in (lhs, rhs)))
+    return next(halves, F32)
+
+
+def _on_vector_unit(lhs: Value, rhs: Value, result: DType) -> Value:
+    """[B, M, K] times [B, N, K]."""
+    dtype = dtypes.F64 if dtypes.F64 in (lhs.dtype, rhs.dtype) else dtypes.total_type(result)
+    space = (*lhs.shape[:2], *rhs.shape[1:])
+    lhs = ops.broadcast(ops.convert(lhs, dtype), space, (0, 1, 3))
+    rhs = ops.broadcast(ops.convert(rhs, dtype), space, (0, 2, 3))
+    return ops.convert(ops.reduce(lhs * rhs, "add", [3]), result)

@@ -1,0 +1,143 @@
+"""Makes one kernel of a counted loop whose state is a few numbers, or a few for each of many lanes.
+
+An ODE's steps, a leapfrog or a running average would otherwise launch kernels in every trip. The
+state stays on the chip, and only what a trip reads from or writes to a stack crosses memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+
+from stablehlo_lowering.ir import dtypes, ops
+from stablehlo_lowering.ir.definitions import Effort, Role
+from stablehlo_lowering.ir.graph import Graph, Op, Rules, Value, emit, replay, rewrite, transform
+from stablehlo_lowering.ir.regions import every_branch
+from stablehlo_lowering.kernels.recurrences.body import RecurrenceKernel
+from stablehlo_lowering.kernels.recurrences.effort import effort_of, pays
+from stablehlo_lowering.kernels.recurrences.elements import MOST_ELEMENTS, Inseparable
+from stablehlo_lowering.kernels.recurrences.separation import (
+    Planar,
+    Separation,
+    lane_runs,
+    stacks_of,
+)
+from stablehlo_lowering.passes.simplify import SIMPLIFY
+from stablehlo_lowering.passes.speculation import work_at_risk
+from stablehlo_lowering.passes.stacks import covers_its_stack, without_idle_guards
+from stablehlo_lowering.target import Target
+
+_FEWEST_LANES = 8  # For fewer, the scalar unit is done before vector instructions have started.
+_MOST_OPERATIONS, _MOST_ARRAYS = 2000, 48
+
+
+def fuse_recurrences(graph: Graph, target: Target) -> Graph:
+    return rewrite(_fused(graph, target), SIMPLIFY) if graph.has_control_flow else graph
+
+
+def _fused(graph: Graph, target: Target) -> Graph:
+    """Outer loops are tried first, since they may take in their inner ones."""
+
+    def change(op: Op, operands: list[Value]) -> Sequence[Value]:
+        if op.role is not Role.CONTROL:
+            return replay(op, operands)
+        if op.name == "repeat" and not op.effect and _size(op.regions[0]) <= _MOST_OPERATIONS:
+            if (results := _as_kernel(op, operands, target)) is not None:
+                return results
+        return replay(op, operands, regions=[_fused(x, target) for x in op.regions])
+
+    return transform(graph, change) if graph.has_control_flow else graph
+
+
+def _size(graph: Graph) -> int:
+    """Operations, with inner loops written out."""
+    return sum(1 + op.attrs.get("count", 1) * sum(map(_size, op.regions)) for op in graph.ops)
+
+
+def _written_out(op: Op) -> Sequence[Value]:
+    carries, captured = op.operands[: len(op.results)], op.operands[len(op.results) :]
+    for trip in range(op["count"]):
+        carries = tuple(op.regions[0](ops.full((), trip, dtypes.I32), *carries, *captured))
+    return carries
+
+
+def _as_selects(carried: int, case: Op) -> Sequence[Value] | None:
+    """Every branch then runs, so none may do more than a trip of the kernel itself could."""
+    most = MOST_ELEMENTS * max(carried, MOST_ELEMENTS)
+    is_harmless = all(work_at_risk(op) <= most for branch in case.regions for op in branch.ops)
+    return every_branch(case) if is_harmless else None
+
+
+def _as_kernel(op: Op, operands: Sequence[Value], target: Target) -> Sequence[Value] | None:
+    (body,), carried, count = op.regions, len(op.results), op["count"]
+    if body.has_control_flow:
+        as_selects = partial(_as_selects, sum(x.size for x in op.results))
+        body = rewrite(body, Rules(case=as_selects, repeat=_written_out).then(SIMPLIFY))
+    body = without_idle_guards(body, count)
+    outside = dict(zip(body.parameters[1 + carried :], operands[carried:], strict=True))
+    invariants, invariant_ops = set(outside), []
+    for inner in body.ops:
+        if invariants.issuperset(inner.operands):
+            invariants.update(inner.results)
+            invariant_ops.append(inner)
+
+    for lanes in _lane_counts(body):
+        with suppress(Inseparable):
+            found = Separation(body, invariants, lanes)
+            if len(found.buffers) <= _MOST_ARRAYS and pays(found.recurrence, body, target):
+                break
+    else:
+        return None
+    for inner in invariant_ops:
+        results = replay(inner, [outside[x] for x in inner.operands])
+        outside.update(zip(inner.results, results, strict=True))
+    carries = body.parameters[1 : 1 + carried]
+    outside.update(zip(carries, operands, strict=False))
+    for stack, update in found.stacks.items():
+        if covers_its_stack(update, body.parameters[0], count):
+            outside[stack] = emit("empty", (), stack.type)
+    finals = _launch(found, outside, carries, count, effort_of(found.recurrence, count, target))
+    return [finals.get(x, outside[x]) for x in carries]
+
+
+def _lane_counts(body: Graph) -> Iterator[int]:
+    stacks = stacks_of(body)
+    carries = body.parameters[1 : 1 + len(body.results)]
+    arrays = [stacks[x].operands[1] if x in stacks else x for x in carries]
+    counts = {n for x in arrays for n in lane_runs(x.shape) if n > 1}
+    yield from sorted((n for n in counts if n >= _FEWEST_LANES), reverse=True)
+    yield 1
+    yield from sorted((n for n in counts if n < _FEWEST_LANES), reverse=True)
+
+
+def _launch(
+    found: Separation,
+    outside: dict[Value, Value],
+    carries: Sequence[Value],
+    count: int,
+    effort: Effort,
+) -> dict[Value, Value]:
+    """Gives each carry's last value. All work in place, but for state that every core reads."""
+    lanes = found.recurrence.lanes
+    inputs = [_swapped(outside[x.array], lanes, x.stride) for x in found.buffers]
+    changed: list[Planar] = [x for x in found.buffers if x.array in carries]
+    shared = {x.buffer for x in found.recurrence.state if not x.has_lanes}
+    places = tuple(found.buffers[x] for x in changed)
+    results = ops.call_kernel(
+        RecurrenceKernel(recurrence=found.recurrence, count=count, changed=places),
+        inputs,
+        [x.array.type for x in changed],
+        effort,
+        in_place={result: buffer for result, buffer in enumerate(places) if buffer not in shared},
+    )
+    pairs = zip(changed, results, strict=True)
+    return {x.array: _swapped(result, x.stride, lanes) for x, result in pairs}
+
+
+def _swapped(x: Value, rows: int, columns: int) -> Value:
+    """With each block of so many rows and columns transposed."""
+    if 1 in (rows, columns) or x.made_by("empty"):
+        return x
+    blocks = ops.reshape(x, (x.size // (rows * columns), rows, columns))
+    return ops.reshape(ops.transpose(blocks, (0, 2, 1)), x.shape)

@@ -1,0 +1,1 @@
+"""Times a schedule with the cost model, and makes the report of `jax_npu.estimate`."""

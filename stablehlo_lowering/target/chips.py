@@ -1,0 +1,119 @@
+"""Each chip that we compile for, described whole. docs/simulator.md gives the figures' sources."""
+
+from dataclasses import dataclass, replace
+
+# These hold for every chip here, so code may use them with no target at hand.
+BLOCK_BYTES = 32  # The on-chip buffer is addressed in blocks.
+BURST_BYTES = 192  # Starting a contiguous run in device memory takes as long as moving so much.
+COPY_ALIGNMENT = 64  # CANN copies only between such addresses.
+CUBE_SIDE = 16  # The cube multiplies square matrices with this side.
+LONGEST_ROW = 65535  # Elements, in a matrix that the cube loads from where it lies.
+SORT_RUN = 32  # The sort unit starts from runs of this length.
+
+_KIB, _MIB, _GIB = 1 << 10, 1 << 20, 1 << 30
+
+
+@dataclass(frozen=True)
+class VectorCore:
+    """Rates are in bytes a second. An instruction repeats until it has covered its tile."""
+
+    buffer_bytes: int
+    load_rate: float
+    store_rate: float
+    lanes: int  # Of f32, in one repeat.
+    call_cycles: int  # To start and drain an instruction.
+    shuffle_cycles: int  # For one repeat.
+    compress_cycles: int  # For one repeat.
+    row_total_cycles: int  # For each row that is reduced along its length.
+    sort_cycles: float  # For each element.
+    merge_cycles: float  # For each element, in each round of four-way merges.
+
+
+@dataclass(frozen=True)
+class CubeCore:
+    """Rates are in bytes a second."""
+
+    vector_cores: int  # That go with it.
+    factor_bytes: int  # Its L1 buffer.
+    sum_bytes: int  # Its L0C buffer.
+    load_rate: float
+    store_rate: float
+    cache_read_bytes: int  # Its share of the L2 cache's traffic, in a cycle.
+    cache_write_bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Chip:
+    """Rates are in bytes a second."""
+
+    clock_hz: float
+    memory_bytes: int
+    memory_rate: float  # At its peak.
+    cache_bytes: int  # The L2 cache, which all cores share.
+    vector: VectorCore
+    cube: CubeCore
+    launch_seconds: float
+    latency_seconds: float  # Of one DMA, and of one scalar read of device memory.
+    host_seconds: float  # To start a copy to or from the host.
+    host_rate: float
+    link_seconds: float  # To start a collective.
+    link_rate: float
+    compiled_as: str | None = None  # A chip with the same cores, if Huawei's compiler lacks it.
+
+
+_910B2 = Chip(
+    clock_hz=1.8e9,
+    memory_bytes=64 * _GIB,
+    memory_rate=1.8e12,
+    cache_bytes=192 * _MIB,
+    vector=VectorCore(
+        buffer_bytes=192 * _KIB,
+        load_rate=101 * _GIB,
+        store_rate=188 * _GIB,
+        lanes=64,
+        call_cycles=32,
+        shuffle_cycles=10,
+        compress_cycles=14,
+        row_total_cycles=7,
+        sort_cycles=3.6,
+        merge_cycles=78 / 128,
+    ),
+    cube=CubeCore(
+        vector_cores=2,
+        factor_bytes=512 * _KIB,
+        sum_bytes=128 * _KIB,
+        load_rate=135 * _GIB,
+        store_rate=70 * _GIB,
+        cache_read_bytes=110,
+        cache_write_bytes=86,
+    ),
+    launch_seconds=3e-6,
+    latency_seconds=120e-9,
+    host_seconds=10e-6,
+    host_rate=27.2e9,
+    link_seconds=60e-6,
+    link_rate=18.3 * _GIB,
+)
+_910B3 = replace(_910B2, memory_rate=1.6e12)
+_910B4 = replace(
+    _910B2, clock_hz=1.5e9, memory_bytes=32 * _GIB, memory_rate=0.8e12, cache_bytes=96 * _MIB
+)
+_910_9362 = replace(_910B3, clock_hz=1.5e9, cache_bytes=168 * _MIB)
+
+# By CANN's names. A memory's rate is published only for the first four. It is assumed to be the
+# same in their variants, and a 910B3's in the 910_93 chips, whose links are assumed to be so too.
+CHIPS = {
+    "Ascend910B1": replace(_910B2, clock_hz=1.85e9),
+    "Ascend910B2": _910B2,
+    "Ascend910B3": _910B3,
+    "Ascend910B4": _910B4,
+    "Ascend910B2C": _910B2,
+    "Ascend910B4-1": replace(_910B4, cache_bytes=168 * _MIB),
+    "Ascend910_9362": _910_9362,
+    "Ascend910_9363": replace(_910_9362, memory_bytes=32 * _GIB, compiled_as="Ascend910_9362"),
+    "Ascend910_9372": _910B3,
+    "Ascend910_9381": _910B3,
+    "Ascend910_9382": _910B3,
+    "Ascend910_9391": replace(_910B3, clock_hz=1.85e9),
+    "Ascend910_9392": replace(_910B3, clock_hz=1.85e9),
+}

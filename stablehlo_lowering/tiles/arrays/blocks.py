@@ -1,0 +1,133 @@
+"""How a kernel's arrays lie in tiles, and arithmetic on them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stablehlo_lowering.ir import dtypes
+from stablehlo_lowering.ir.dtypes import I32, DType
+from stablehlo_lowering.ir.sizes import round_up
+from stablehlo_lowering.tiles import Integer, KernelBuilder, Tile, elementwise
+from stablehlo_lowering.tiles.elementwise import Lanes
+from stablehlo_lowering.tiles.slices import resized
+
+Shape = tuple[int, ...]
+Axes = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Block:
+    """An array of `shape`. Its tile has only the `axes` along which it varies, in their order.
+
+    Along each, the tile may have spare lanes at the end, which hold anything.
+    """
+
+    lanes: Lanes
+    shape: Shape
+    axes: Axes = ()
+
+    @property
+    def dtype(self) -> DType:
+        return self.lanes.dtype
+
+    def integer(self) -> Integer:
+        """A scalar, for use as a length or a position."""
+        known = self.lanes.constant
+        return self.lanes.tile.to("index") if known is None else int(known)
+
+    def lane(self, position: Mapping[int, Tile]) -> Tile:
+        tile = self.lanes.tile
+        return tile[tuple(position[axis] for axis in self.axes)] if self.axes else tile
+
+
+def long_axes(shape: Shape) -> Axes:
+    return tuple(axis for axis, n in enumerate(shape) if n > 1)
+
+
+def moved(lanes: Lanes, move: Callable[[Tile], Tile]) -> Lanes:
+    """As `Lanes.map`, but lanes that stay where they are keep their stored form."""
+    tile = move(lanes.tile)
+    return lanes if tile is lanes.tile else lanes.map(lambda _: tile)
+
+
+class Layout:
+    """Rows are padded to a multiple of `alignment` lanes, which suits every type in the kernel."""
+
+    def __init__(self, k: KernelBuilder, alignment: int) -> None:
+        self.k, self.alignment = k, alignment
+
+    def padded(self, lengths: Iterable[int]) -> Shape:
+        lengths = tuple(lengths)
+        return (*lengths[:-1], *(round_up(n, self.alignment) for n in lengths[-1:]))
+
+    def tile_shape(self, shape: Shape, axes: Axes) -> Shape:
+        return self.padded(shape[axis] for axis in axes)
+
+    def spread(self, block: Block, axes: Axes) -> Lanes:
+        """The block in the tile that `tile_shape` gives for `axes`. A scalar stays one."""
+        if not block.axes:
+            return block.lanes
+        shape, places = self.tile_shape(block.shape, axes), [axes.index(x) for x in block.axes]
+        own = tuple(shape[n] for n in places)
+        own = self.padded(own) if len(own) > 1 else own
+        wide = tuple(own[places.index(n)] if n in places else x for n, x in enumerate(shape))
+        return moved(block.lanes, lambda x: resized(resized(x, own).broadcast(wide, places), shape))
+
+    def filled(self, block: Block, axes: Axes) -> Lanes:
+        """As `spread`, but a scalar fills the tile."""
+        shape = self.tile_shape(block.shape, axes)
+        return moved(self.spread(block, axes), lambda x: x.splat(shape))
+
+    def literal(self, value: Any, dtype: DType, shape: Shape) -> Block:
+        return Block(elementwise.literal(self.k.writer, np.array(value).astype(dtype)[()]), shape)
+
+    def count(self, shape: Shape, axis: int, start: int = 0, step: int = 1) -> Block:
+        """start + step * i, where i is the position along the axis."""
+        if shape[axis] == 1:
+            return self.literal(start, I32, shape)
+        tile = self.k.iota(*self.tile_shape(shape, (axis,))) * step + start
+        return Block(Lanes(tile, I32), shape, (axis,))
+
+    def apply(
+        self, name: str, *operands: Block | int, dtype: DType | None = None, **attrs: Any
+    ) -> Block:
+        """An elementwise operation, which a repeated operand does not make any larger."""
+        typed = [x for x in operands if isinstance(x, Block)][-1]
+        blocks = [
+            x if isinstance(x, Block) else self.literal(x, typed.dtype, typed.shape)
+            for x in operands
+        ]
+        axes = tuple(sorted({axis for x in blocks for axis in x.axes}))
+        lanes = [self.spread(x, axes) for x in blocks]
+        result = elementwise.apply(name, lanes, typed.dtype if dtype is None else dtype, attrs)
+        return Block(result, typed.shape, axes if result.tile.shape else ())
+
+    def masked(self, tile: Tile, axis: int, length: Integer, fill: Tile | float) -> Tile:
+        """Replaces the lanes from `length` on."""
+        if length == tile.shape[axis]:
+            return tile
+        lanes = self.k.iota(tile.shape[axis]).to("f32").broadcast(tile.shape, [axis])
+        return (lanes < (length.to("f32") if isinstance(length, Tile) else length)).select(
+            tile, fill
+        )
+
+    def reduce(self, block: Block, kind: str, reduced: Sequence[int]) -> Block:
+        shape = block.shape
+        axes = [x for x in long_axes(shape) if x in block.axes or x in reduced]
+        lanes = self.filled(block, tuple(axes))
+        identity = self.literal(dtypes.identity(kind, block.dtype), block.dtype, ()).lanes.tile
+        # Leading axes go first, since whole rows combine faster, and need no mask.
+        for axis in [x for x in axes if x in reduced]:
+            tile, place = lanes.tile, axes.index(axis)
+            if axis == axes[-1]:
+                if len(axes) > 2:
+                    tile = resized(tile, (*self.padded(tile.shape[:-1]), tile.shape[-1]))
+                tile = self.masked(tile, place, shape[axis], identity)
+            lanes = elementwise.reduce(Lanes(tile, block.dtype), kind, place)
+            axes.remove(axis)
+        kept = [axis for axis in range(len(shape)) if axis not in reduced]
+        return Block(lanes, tuple(shape[x] for x in kept), tuple(map(kept.index, axes)))

@@ -1,0 +1,78 @@
+"""Queues between a block's cube core and its vector cores, so that each runs ahead of the other.
+
+A plain `dot` makes the two take turns. With channels, a kernel is written as two programs, one
+after the other, which share no tile: the cube's and the vector cores'. The vendor compiler gives
+each its own operations, and they run side by side.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stablehlo_lowering.tiles.memory import Buffer
+from stablehlo_lowering.tiles.tile import Tile
+
+CHANNEL_DEPTH = 2  # How many tiles a core may be ahead of the one that takes them.
+
+
+class Slots(NamedTuple):
+    """Scratch memory for one tile of each message, as two arguments.
+
+    Their overlap must stay hidden from the vendor compiler, which hangs on a product that is stored
+    and loaded again.
+    """
+
+    written: Buffer
+    read: Buffer
+    shape: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Channel:
+    """Both sides number their messages 0, 1, 2 and so on, and must see every one.
+
+    The counter `flag` holds the messages that wait, and the next the slots that are free.
+    """
+
+    block: Tile
+    slots: Sequence[Slots]
+    from_cube: bool
+    flag: int
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        for _ in range(CHANNEL_DEPTH):
+            self._signal("set", by_sender=False, flag=self.flag + 1)
+        yield
+        for _ in range(CHANNEL_DEPTH):  # A kernel must leave its counters at 0.
+            self._signal("wait", by_sender=True, flag=self.flag + 1)
+
+    def send(self, number: Tile, tiles: Iterable[Tile]) -> None:
+        """Converts tiles to their slots' type. Those from a generator can share on-chip memory."""
+        for position, (slots, tile) in enumerate(zip(self.slots, tiles, strict=True)):
+            if position == 0:
+                self._signal("wait", by_sender=True, flag=self.flag + 1)
+            slots.written.store(
+                tile.to(slots.written.element), self._offset(slots, number), (slots.shape[1], 1)
+            )
+        self._signal("set", by_sender=True, flag=self.flag)
+
+    def receive(self, number: Tile) -> list[Tile]:
+        self._signal("wait", by_sender=False, flag=self.flag)
+        tiles = [x.read.load(self._offset(x, number), x.shape, (x.shape[1], 1)) for x in self.slots]
+        self._signal("set", by_sender=False, flag=self.flag + 1)
+        return tiles
+
+    def _offset(self, slots: Slots, number: Tile) -> Tile:
+        return (self.block * CHANNEL_DEPTH + number % CHANNEL_DEPTH) * math.prod(slots.shape)
+
+    def _signal(self, verb: str, by_sender: bool, flag: int) -> None:
+        core = "CUBE" if by_sender == self.from_cube else "VECTOR"
+        pipe = "MTE2" if flag != self.flag else "FIX" if self.from_cube else "MTE3"
+        self.block.writer.statement(
+            f"hivm.hir.sync_block_{verb}[<{core}>, <PIPE_{pipe}>, <PIPE_S>] flag = {flag}"
+        )

@@ -1,0 +1,27 @@
+"""StableHLO's elementwise operations on tiles: the language in which kernel bodies are written."""
+
+from stablehlo_lowering.tiles.elementwise.lanes import (
+    Lanes,
+    argument,
+    exact,
+    literal,
+    narrow,
+    storage,
+    widen,
+)
+from stablehlo_lowering.tiles.elementwise.reductions import evaluate, reduce
+from stablehlo_lowering.tiles.elementwise.table import OPERATIONS, apply
+
+__all__ = [
+    "OPERATIONS",
+    "Lanes",
+    "apply",
+    "argument",
+    "evaluate",
+    "exact",
+    "literal",
+    "narrow",
+    "reduce",
+    "storage",
+    "widen",
+]
