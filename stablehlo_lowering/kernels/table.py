@@ -30,6 +30,7 @@ RULES = linear_algebra.RULES.joined(
         "stablehlo.scatter": scatter.lower,
         "stablehlo.sort": sort.lower,
         "chlo.top_k": top_k.exact,
+        "mhlo.topk": top_k.exact,  # As XLA's partitioner leaves it.
         "@mhlo.topk": top_k.exact,
         "@ApproxTopK": top_k.approximate,
         "@npu_pallas": pallas.lower,
