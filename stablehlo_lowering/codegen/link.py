@@ -67,7 +67,7 @@ class _Linker:
         if isinstance(work, Start):
             inner = self._step(work.work)
             assert isinstance(inner, program.Copy | program.Collective)
-            return program.Start(label_of(work), work.lane, (inner,), work.ticket)
+            return program.Start(label_of(work), work.stream, (inner,), work.ticket)
         if isinstance(work, Done):
             return program.Done(work.start.ticket)
         if isinstance(work, Move):

@@ -115,7 +115,7 @@ class _Planner:
             if task.blocks:
                 work.append(control := self._control(task, place, loop_depth))
                 temporaries += control.writes[len(task.writes) :]
-            elif task.lane == "transfer":
+            elif task.stream == "transfer":
                 work.append(_move(task.op, place(task.reads[0]), place(task.writes[0])))
             else:
                 work += self._copies(task, place, alike) or [_compute(task, place, loop_depth)]

@@ -35,11 +35,11 @@ def runnable(tasks: Sequence[Task]) -> tuple[Task, ...]:
     return _list_schedule(positions, dependencies(tasks), {})
 
 
-def dependencies(tasks: Sequence[Task], *, lanes_in_order: bool = True) -> Edges:
+def dependencies(tasks: Sequence[Task], *, streams_in_order: bool = True) -> Edges:
     writers = _tasks_by_value(tasks, lambda task: task.writes)
     edges = {task: [y for x in task.inputs for y in writers[x] if y is not task] for task in tasks}
     effects = [task for task in tasks if task.body is None and task.op.effect]
-    effects = [task for task in effects if lanes_in_order or not task.lane]
+    effects = [task for task in effects if streams_in_order or not task.stream]
     for earlier, later in itertools.pairwise(effects):
         edges[later].append(earlier)
     return edges

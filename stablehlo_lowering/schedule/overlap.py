@@ -19,17 +19,17 @@ from stablehlo_lowering.schedule.estimate.tasks import task_seconds
 from stablehlo_lowering.schedule.liveness import peak_bytes
 from stablehlo_lowering.schedule.ordering import Edges, dependencies, overwrites
 from stablehlo_lowering.schedule.rematerialise import SPARE_SHARE
-from stablehlo_lowering.schedule.task import Block, Lane, Task
-from stablehlo_lowering.schedule.work import Done, Plan, Start, Storage, Work, lane_of, map_plans
+from stablehlo_lowering.schedule.task import Block, Stream, Task
+from stablehlo_lowering.schedule.work import Done, Plan, Start, Storage, Work, map_plans, stream_of
 from stablehlo_lowering.target import Target
 
 _MOST_RUNNING = 64
-_MOST_HELD = 2  # Transfers in a lane whose sources are alive only for them.
+_MOST_HELD = 2  # Transfers in a stream whose sources are alive only for them.
 
 
 def hide_latency(block: Block, successors: Mapping[int, int], target: Target, room: int) -> Block:
     """Keeps the order as it is if the new one would need more than `room` for temporaries."""
-    if "overlap" in target.disabled or not any(task.lane for task in block.walk()):
+    if "overlap" in target.disabled or not any(task.stream for task in block.walk()):
         return block
     reordered = _reordered(block, successors, target)
     most = max(room - target.memory_bytes // SPARE_SHARE, peak_bytes(block))
@@ -42,13 +42,15 @@ def _reordered(block: Block, successors: Mapping[int, int], target: Target) -> B
         return replace(task, blocks=tuple(_reordered(x, own, target) for x, own in pairs))
 
     block = block.map_tasks(lambda task: inside(task) if task.blocks else task)
-    if not any(task.lane for task in block.tasks):
+    if not any(task.stream for task in block.tasks):
         return block
     # Every device runs the same order, so collectives may change places. What overwrites may not.
-    needs = {task: list(xs) for task, xs in dependencies(block.tasks, lanes_in_order=False).items()}
+    needs = {
+        task: list(xs) for task, xs in dependencies(block.tasks, streams_in_order=False).items()
+    }
     positions = {task: position for position, task in enumerate(block.tasks)}
     for writer, readers in overwrites(block, successors).items():
-        if not writer.lane:  # A copy of its result costs far less than a late transfer.
+        if not writer.stream:  # A copy of its result costs far less than a late transfer.
             needs[writer] += [x for x in readers if positions[x] < positions[writer]]
     seconds = {task: task_seconds(task, target) for task in block.tasks}
     due = _due_times(block, needs, seconds)
@@ -60,27 +62,27 @@ def _due_times(block: Block, needs: Edges, seconds: dict[Task, float]) -> dict[T
 
     Other tasks are placed by their ends, so that a transfer which is due during one goes before it.
     """
-    busy = (0 if task.lane else seconds[task] for task in block.tasks)
+    busy = (0 if task.stream else seconds[task] for task in block.tasks)
     due = dict(zip(block.tasks, itertools.accumulate(busy), strict=True))
     end = max(due.values())
     needed: dict[Task, float] = defaultdict(lambda: end)
     for task in block.tasks:
         for earlier in needs[task]:
-            start = due[task] - (0 if task.lane else seconds[task])
+            start = due[task] - (0 if task.stream else seconds[task])
             needed[earlier] = min(needed[earlier], start)
 
     # A task may go early if all that it waits for is short beside the transfer that it serves.
     lead: dict[Task, float] = {}
     for task in block.tasks:
         lead[task] = seconds[task] + max((lead[x] for x in needs[task]), default=0)
-    lane_taken: dict[Lane, float] = defaultdict(lambda: end)
-    for task in sorted((x for x in block.tasks if x.lane), key=lambda x: -needed[x]):
-        assert task.lane is not None
+    stream_taken: dict[Stream, float] = defaultdict(lambda: end)
+    for task in sorted((x for x in block.tasks if x.stream), key=lambda x: -needed[x]):
+        assert task.stream is not None
         if task.op.attrs.get("to_host"):  # The sooner it goes, the sooner its memory is free.
             due[task] = -math.inf
         elif lead[task] <= 2 * seconds[task]:
-            start = min(needed[task], lane_taken[task.lane]) - seconds[task]
-            lane_taken[task.lane] = start
+            start = min(needed[task], stream_taken[task.stream]) - seconds[task]
+            stream_taken[task.stream] = start
             _bring_forward(task, start, due, needs, seconds)
         else:
             due[task] = min(due[task], needed[task] - seconds[task])
@@ -95,7 +97,7 @@ def _bring_forward(
         task, time = pending.pop()
         if time < due[task]:
             due[task] = time
-            pending += [(x, time - seconds[task] * (not task.lane)) for x in needs[task]]
+            pending += [(x, time - seconds[task] * (not task.stream)) for x in needs[task]]
 
 
 def _run_out(due: dict[Task, float], needs: Edges, seconds: dict[Task, float]) -> tuple[Task, ...]:
@@ -108,8 +110,8 @@ def _run_out(due: dict[Task, float], needs: Edges, seconds: dict[Task, float]) -
         for earlier in dict.fromkeys(needs[task]):
             followers[earlier].append(task)
 
-    clock, lanes = 0.0, defaultdict[Lane, float](float)
-    last_starts = lanes.copy()
+    clock, streams = 0.0, defaultdict[Stream, float](float)
+    last_starts = streams.copy()
     arrives = dict.fromkeys(tasks, 0.0)  # When the last transfer that a task needs has ended.
     waiting = [(0.0, numbers[task]) for task in tasks if not missing[task]]
     ready: list[tuple[float, int]] = []
@@ -121,13 +123,15 @@ def _run_out(due: dict[Task, float], needs: Edges, seconds: dict[Task, float]) -
             number = heapq.heappop(waiting)[1]
             heapq.heappush(ready, (due[tasks[number]], number))
         task = tasks[number := heapq.heappop(ready)[1]]
-        if task.lane and last_starts[task.lane] > clock:  # A longer queue would only hold memory.
-            heapq.heappush(waiting, (last_starts[task.lane], number))
+        if (
+            task.stream and last_starts[task.stream] > clock
+        ):  # A longer queue would only hold memory.
+            heapq.heappush(waiting, (last_starts[task.stream], number))
             continue
         order.append(task)
-        if task.lane:
-            last_starts[task.lane] = max(clock, lanes[task.lane])
-            end = lanes[task.lane] = last_starts[task.lane] + seconds[task]
+        if task.stream:
+            last_starts[task.stream] = max(clock, streams[task.stream])
+            end = streams[task.stream] = last_starts[task.stream] + seconds[task]
         else:
             end = clock = clock + seconds[task]
         for follower in followers[task]:
@@ -158,17 +162,19 @@ def mark_overlap(plan: Plan, target: Target, first_ticket: int = 0) -> Plan:
         for ticket, start in list(running.items()):
             if touched.intersection(start.writes) or set(work.writes).intersection(start.reads):
                 finish(ticket)
-        if (lane := lane_of(work)) is None:
+        if (stream := stream_of(work)) is None:
             above = max(running, default=first_ticket - 1) + 1
             marked.append(map_plans(work, partial(mark_overlap, target=target, first_ticket=above)))
             continue
-        holding = [x for x in running.values() if x.lane == lane and _holds_memory(x, spans, time)]
+        holding = [
+            x for x in running.values() if x.stream == stream and _holds_memory(x, spans, time)
+        ]
         for start in holding[: max(len(holding) - _MOST_HELD, 0)]:
             finish(start.ticket)
         if len(running) == _MOST_RUNNING:
             finish(next(iter(running)))
         ticket = next(n for n in itertools.count(first_ticket) if n not in running)
-        running[ticket] = Start(work.op, work.reads, work.writes, work, lane, ticket)
+        running[ticket] = Start(work.op, work.reads, work.writes, work, stream, ticket)
         marked.append(running[ticket])
     for ticket in list(running):
         finish(ticket)

@@ -10,7 +10,7 @@ from stablehlo_lowering.ir.graph import Op, Value
 from stablehlo_lowering.kernels.fused.body import Body, PackedTile, TileShape
 from stablehlo_lowering.program import Collective
 
-Lane = Literal["collective", "transfer"]
+Stream = Literal["collective", "transfer"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +43,7 @@ class Task:
         return [{}, ties] if self.op.name == "while" else [ties] * len(self.blocks)
 
     @property
-    def lane(self) -> Lane | None:
+    def stream(self) -> Stream | None:
         """The side stream that it can run on, beside other work."""
         if self.body is None and self.op.name == "transfer":
             return "transfer"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from stablehlo_lowering.ir.graph import Op, Value
 from stablehlo_lowering.ir.sizes import round_up
 from stablehlo_lowering.program import Address
-from stablehlo_lowering.schedule.task import Lane, Task
+from stablehlo_lowering.schedule.task import Stream, Task
 from stablehlo_lowering.target.chips import COPY_ALIGNMENT
 
 
@@ -80,7 +80,7 @@ class Start(Work):
     """Begins `work` on a side stream. Its memory is not touched or reused until its `Done`."""
 
     work: Work
-    lane: Lane
+    stream: Stream
     ticket: int
 
 
@@ -140,12 +140,12 @@ def label_of(work: Work) -> str:
     return f"{own}: {work.op.location.label()}" if own else work.op.location.label()
 
 
-def lane_of(work: Work) -> Lane | None:
+def stream_of(work: Work) -> Stream | None:
     if isinstance(work, Start):
-        return work.lane
+        return work.stream
     if isinstance(work, Move):
         return "transfer" if work.reads[0].on_host != work.writes[0].on_host else None
-    return work.task.lane if isinstance(work, Compute) else None
+    return work.task.stream if isinstance(work, Compute) else None
 
 
 def plans_of(work: Work) -> tuple[Plan, ...]:

@@ -16,7 +16,7 @@ from stablehlo_lowering.schedule.estimate.remarks import float64_remarks, long_r
 from stablehlo_lowering.schedule.estimate.tasks import task_timing
 from stablehlo_lowering.schedule.liveness import sum_over_time
 from stablehlo_lowering.schedule.memory import Interface
-from stablehlo_lowering.schedule.task import Lane
+from stablehlo_lowering.schedule.task import Stream
 from stablehlo_lowering.schedule.work import (
     Batch,
     Compute,
@@ -28,8 +28,8 @@ from stablehlo_lowering.schedule.work import (
     Storage,
     Work,
     label_of,
-    lane_of,
     plans_of,
+    stream_of,
 )
 from stablehlo_lowering.target import Target
 
@@ -85,13 +85,13 @@ def work_timing(work: Work, target: Target) -> Timing:
 def _charges(plan: Plan, timings: dict[Work, Timing]) -> list[_Charge]:
     """Follows the main stream's clock. A transfer is charged for as long as it is waited for."""
     charges: list[_Charge] = []
-    clock, lanes = 0.0, defaultdict[Lane, float](float)
-    pending: dict[Lane, list[tuple[Start, float]]] = defaultdict(list)  # With the time of its end.
+    clock, streams = 0.0, defaultdict[Stream, float](float)
+    pending: dict[Stream, list[tuple[Start, float]]] = defaultdict(list)  # Each with its end.
 
-    def wait(lane: Lane, until: float) -> None:
+    def wait(stream: Stream, until: float) -> None:
         nonlocal clock
-        while pending[lane] and pending[lane][0][1] <= until:
-            start, end = pending[lane].pop(0)
+        while pending[stream] and pending[stream][0][1] <= until:
+            start, end = pending[stream].pop(0)
             exposed = min(max(end - clock, 0), timings[start].seconds)
             charges.append(
                 _Charge(label_of(start), timings[start], hidden=timings[start].seconds - exposed)
@@ -100,15 +100,15 @@ def _charges(plan: Plan, timings: dict[Work, Timing]) -> list[_Charge]:
 
     for work in plan.work:
         if isinstance(work, Start):
-            lanes[work.lane] = max(clock, lanes[work.lane]) + timings[work].seconds
-            pending[work.lane].append((work, lanes[work.lane]))
+            streams[work.stream] = max(clock, streams[work.stream]) + timings[work].seconds
+            pending[work.stream].append((work, streams[work.stream]))
         elif isinstance(work, Done):
-            ends = (end for start, end in pending[work.start.lane] if start is work.start)
-            wait(work.start.lane, next(ends, 0))
+            ends = (end for start, end in pending[work.start.stream] if start is work.start)
+            wait(work.start.stream, next(ends, 0))
         else:
             inside = [work, *(x for inner in plans_of(work) for x in inner.walk())]
-            for lane in filter(None, dict.fromkeys(map(lane_of, inside))):
-                wait(lane, math.inf)  # Its own transfers queue behind those that are running.
+            for stream in filter(None, dict.fromkeys(map(stream_of, inside))):
+                wait(stream, math.inf)  # Its own transfers queue behind those that are running.
             own = (
                 _control_charges(work, timings)
                 if isinstance(work, Control)
