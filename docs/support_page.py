@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
+from stablehlo_lowering.frontend.exports import OLD_TARGETS
 from stablehlo_lowering.ir import dtypes
 from stablehlo_lowering.ir.complex import COMPLEX
 from stablehlo_lowering.ir.definitions import ELEMENTWISE
@@ -95,7 +96,7 @@ def other_operations() -> set[str]:
 
 
 def _custom_calls() -> list[str]:
-    return [x.removeprefix("@") for x in RULES if x.startswith("@")]
+    return [*OLD_TARGETS, *(x.removeprefix("@") for x in RULES if x.startswith("@"))]
 
 
 def _elementwise_rows() -> list[str]:

@@ -13,7 +13,7 @@ from jax._src.interpreters import mlir
 
 from jax_npu._jax_internals.patching import PLATFORM
 
-# Every later release reads what this version wrote. See legalize/versions.py in the compiler.
+# Every later release reads what this version wrote. See frontend/exports.py in the compiler.
 VERSION = 1
 TARGETS = (
     "npu_batch_norm_gather_stats",

@@ -119,6 +119,28 @@ def test_stored_linear_algebra_still_runs():
     assert_same([np.sort(values[:4]), r], [np.linalg.eigvalsh(a[:4, :4]), np.linalg.qr(a).R])
 
 
+@pytest.mark.parametrize("lower, is_sorted", [(1, 0), (0, 1)])
+def test_xlas_eigh_reads_one_triangle_and_unsorted_keeps_blocks_apart(lower, is_sorted):
+    block = np.complex64([[5, 1j], [-1j, 5]])  # Its eigenvalues are 4 and 6.
+    a = np.stack([np.pad(sign * block, (0, 1)) for sign in (1, -1)])
+    types = [jax.ShapeDtypeStruct(a.shape, a.dtype), jax.ShapeDtypeStruct((2, 3), np.float32)]
+    options = f"{lower},{is_sorted},15,1e-5"
+    eigh = jax.ffi.ffi_call("Eigh", types, custom_call_api_version=1, legacy_backend_config=options)
+    vectors, values = run_on("npu", eigh, np.tril(a) if lower else np.triu(a))
+    np.testing.assert_allclose(a @ vectors, vectors * values[:, None], atol=1e-5)
+    if is_sorted:
+        np.testing.assert_allclose(values, [[0, 4, 6], [-6, -4, 0]], atol=1e-5)
+    else:
+        np.testing.assert_allclose(np.sort(values[:, :2]), [[4, 6], [-6, -4]], atol=1e-5)
+
+
+def test_xlas_product_of_reflectors():
+    packed, taus = np.linalg.qr(X, mode="raw")
+    type_ = jax.ShapeDtypeStruct(X.shape, X.dtype)
+    product = jax.ffi.ffi_call("ProductOfElementaryHouseholderReflectors", type_)
+    assert_same(run_on("npu", product, packed.T, taus), [np.linalg.qr(X).Q])
+
+
 def test_linear_algebra_with_symbolic_sizes():
     loaded = stored_and_loaded(jnp.linalg.svdvals, "rows, columns", ("cpu", "npu"))
     assert_same(run_on("npu", loaded.call, X), [np.linalg.svdvals(X)])

@@ -85,7 +85,7 @@ def _lu_permutation(op: Op, pivots: Value) -> list[Value]:
     return [elimination.permutation_of(pivots, length)]
 
 
-@RULES.rule("@npu_qr", "@Qr")
+@RULES.rule("@npu_qr")
 @_on_batches
 def _qr(op: Op, a: Value) -> Sequence[Value]:
     return reflections.qr(a)
@@ -108,7 +108,7 @@ def _times_q(a: Value, taus: Value, c: Value, *, adjoint: bool = False) -> Value
     return reflections.reflect(vectors, taus, c, adjoint=adjoint)
 
 
-@RULES.rule("@npu_householder_product", "@ProductOfElementaryHouseholderReflectors")
+@RULES.rule("@npu_householder_product")
 @_on_batches
 def _householder_product(op: Op, a: Value, taus: Value) -> list[Value]:
     return [_times_q(a, taus, blocks.identity(a.shape, a.dtype))]
@@ -127,15 +127,6 @@ def _ormqr(op: Op, a: Value, taus: Value, c: Value) -> list[Value]:
 @_on_batches
 def _eigh(op: Op, a: Value) -> list[Value]:
     return spectra.eigh(a if _option(op, "lower") else blocks.adjoint(a))
-
-
-@RULES.rule("@Eigh")
-@_on_batches
-def _jacobi_eigh(op: Op, a: Value) -> list[Value]:
-    """XLA's own call, which stored programs hold. Its options are text."""
-    lower, is_sorted, *_ = op["backend_config"].split(",")
-    results = spectra.eigh(a if lower == "1" else blocks.adjoint(a))
-    return results if is_sorted == "1" else spectra.in_order_of_rows(*results)
 
 
 @RULES.rule("@npu_svd")

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from stablehlo_lowering.ir import dtypes, ops
+from stablehlo_lowering.ir import ops
 from stablehlo_lowering.ir.graph import Value
 from stablehlo_lowering.kernels.linear_algebra import blocks, condensed, merging, reflections
-from stablehlo_lowering.kernels.linear_algebra.numbers import nan_unless, on_planes, real, squared
+from stablehlo_lowering.kernels.linear_algebra.numbers import nan_unless, real
 from stablehlo_lowering.kernels.linear_algebra.reflections import reflect
 
 
@@ -24,21 +24,6 @@ def eigh(a: Value) -> list[Value]:
     values, q = merging.tridiagonal_eigh(main, side)
     q = reflect(vectors, taus, ops.convert(q, a.dtype), shift=1)
     return [nan_unless(scale.is_finite, x) for x in (q, scale.restore(values))]
-
-
-def in_order_of_rows(vectors: Value, values: Value) -> list[Value]:
-    """Orders eigenpairs by where their vectors lie, so that those of a diagonal block stay in it.
-
-    Jacobi's method does so, and JAX's code for the TPU relies on that to pad its matrices.
-    """
-    shape = vectors.shape
-    centres = ops.reduce(squared(vectors) * ops.iota(shape, 1, values.dtype), "add", [1])
-    own, theirs = (ops.broadcast(centres, shape, (0, axis)) for axis in (1, 2))
-    is_before = (theirs < own) | (theirs.eq(own) & (blocks.band(shape) < 0))
-    rank = ops.reduce(ops.convert(is_before, dtypes.I32), "add", [2])
-    moves = ops.convert(ops.broadcast(rank, shape, (0, 1)).eq(ops.iota(shape, 2)), values.dtype)
-    values = ops.reduce(moves * ops.broadcast(values, shape, (0, 1)), "add", [1])
-    return [on_planes(lambda x: blocks.product(x, moves), vectors), values]
 
 
 def svd(a: Value, *, full: bool) -> list[Value]:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from stablehlo_lowering.frontend import composites
-from stablehlo_lowering.frontend.exports import check_version
+from stablehlo_lowering.frontend import composites, exports
 from stablehlo_lowering.ir import complex as complex_arrays
 from stablehlo_lowering.ir.graph import Graph, Op, Rules, Value
 from stablehlo_lowering.kernels import table as kernels
@@ -68,8 +67,8 @@ def _legalize_op(op: Op) -> Value | Sequence[Value] | None:
         return complex_arrays.COMPLEX[op.name](op)
     is_call = op.name == "stablehlo.custom_call"
     name = op["call_target_name"] if is_call else op.name
-    if name.startswith("npu"):
-        check_version(op)
+    if is_call and (upgraded := exports.upgrade(op)) is not None:
+        return upgraded
     if (rule := RULES.get(f"@{name}" if is_call else name)) is not None:
         return rule(op)
     if composites.is_elementwise(name):
