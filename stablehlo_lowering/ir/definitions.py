@@ -27,6 +27,7 @@ class Role(enum.Enum):
     ASSEMBLING = "becomes the addresses of stores; its pieces are computed on the fly"
     OPAQUE = "runs alone, on arrays in memory"
     CONTROL = "runs its regions, on arrays in memory"
+    IN_KERNEL = "stands only in the graph of a kernel, which fusion does not look into"
 
 
 class Overwrites(enum.Enum):
@@ -124,6 +125,11 @@ DEFINITIONS: dict[str, Definition] = {
     "scan": Definition(
         Role.CONTROL, ("count", "ties", "taken", "given"), ("on_host",), Overwrites.TIES
     ),
+    # `in_kernel.py` has their constructors.
+    "load": Definition(Role.IN_KERNEL, ("buffer", "strides", "pitches", "pads")),
+    "store": Definition(Role.IN_KERNEL, ("buffer", "strides", "pitches", "is_owned")),
+    "loop": Definition(Role.IN_KERNEL, (), ("likely_trips",)),
+    "product": Definition(Role.IN_KERNEL, ("hf32",)),
 }
 
 _FLOATS, _INTEGERS = (dtypes.is_float,), (dtypes.is_integer,)

@@ -1,10 +1,23 @@
 """What the rules need of a region: a function of scalars, such as a reducer or a comparator."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from stablehlo_lowering.ir import ops
 from stablehlo_lowering.ir.definitions import Role
 from stablehlo_lowering.ir.graph import Graph, Op, Rules, Type, Value, full, replay, rewrite
+
+_T = TypeVar("_T")
+
+
+def interpret(
+    graph: Graph, arguments: Sequence[_T], step: Callable[[Op, list[_T]], Sequence[_T]]
+) -> list[_T]:
+    """Walks the graph in order. `step` gives what stands for each operation's results."""
+    values = dict(zip(graph.parameters, arguments, strict=True))
+    for op in graph.ops:
+        values.update(zip(op.results, step(op, [values[x] for x in op.operands]), strict=True))
+    return [values[x] for x in graph.results]
 
 
 def scalar_region(op: Op, index: int = 0) -> Graph:
@@ -33,14 +46,13 @@ def every_branch(case: Op) -> Sequence[Value] | None:
 def vectorized(region: Graph, arrays: Sequence[Value]) -> list[Value]:
     """Applies the region to each element of arrays of one shape."""
     shape = arrays[0].shape
-    values = dict(zip(region.parameters, arrays, strict=True))
-    for op in region.ops:
-        if op.operands:
-            operands = [values[x] for x in op.operands]
-            (values[op.result],) = replay(op, operands, [Type(shape, op.result.dtype)])
-        else:
-            values[op.result] = full(shape, replay(op, [])[0], op.result.dtype)
-    return [values[x] for x in region.results]
+
+    def step(op: Op, operands: list[Value]) -> Sequence[Value]:
+        if operands:
+            return replay(op, operands, [Type(shape, op.result.dtype)])
+        return [full(shape, replay(op, [])[0], op.result.dtype)]
+
+    return interpret(region, arrays, step)
 
 
 def plain_comparison(region: Graph) -> str:

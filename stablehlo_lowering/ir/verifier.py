@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
 from stablehlo_lowering.ir import dtypes
@@ -11,21 +12,27 @@ from stablehlo_lowering.ir.definitions import DEFINITIONS, ELEMENTWISE, Role
 from stablehlo_lowering.ir.graph import Graph, Op, Type, Value
 from stablehlo_lowering.ir.ops import COUNTER, REDUCTIONS
 
+_NEEDS_LAUNCHES = (Role.OPAQUE, Role.CONTROL)
+
 
 class InvalidGraph(Exception):
     """A pass broke a rule of the IR."""
 
 
-def verify(graph: Graph, *, is_legal: bool = True) -> None:
+def verify(graph: Graph, *, is_legal: bool = True, in_kernel: bool = False) -> None:
     """Until the graph `is_legal`, only the order of definitions and uses is checked."""
     defined = set(graph.parameters)
     for op in graph.ops:
         _require(op, defined.issuperset(op.operands), "an operand is not defined before it")
         _require(op, defined.isdisjoint(op.results), "it occurs twice")
         for region in op.regions:
-            verify(region, is_legal=is_legal)
+            verify(region, is_legal=is_legal, in_kernel=in_kernel)
         if is_legal:
             _check_definition(op)
+            is_misplaced = op.role in (_NEEDS_LAUNCHES if in_kernel else (Role.IN_KERNEL,))
+            _require(
+                op, not is_misplaced, f"it cannot stand {'in' if in_kernel else 'out'}side a kernel"
+            )
         defined.update(op.results)
     if not defined.issuperset(graph.results):
         raise InvalidGraph("a result of the graph is not defined in it")
@@ -105,7 +112,7 @@ def _reducing(op: Op) -> None:
 def _matmul(op: Op) -> None:
     lhs, rhs = (
         (*x.shape[:-2], *(x.shape[:-3:-1] if is_swapped else x.shape[-2:]))
-        for x, is_swapped in zip(op.operands, op["swapped"], strict=False)
+        for x, is_swapped in zip(op.operands, op.attrs.get("swapped", (False, False)), strict=False)
     )
     is_product = lhs[-1] == rhs[-2] and op.result.shape == (*lhs[:-1], rhs[-1])
     _require(op, is_product and lhs[:-2] == rhs[:-2], "its shapes do not make a product")
@@ -150,6 +157,34 @@ def _scan(op: Op) -> None:
     _require(op, written == list(range(len(op.results))), "a result is neither carried nor stacked")
 
 
+def _kernel(op: Op) -> None:
+    """Checks each graph that the design holds, however deep among its fields."""
+    pending = [op["design"]]
+    while pending:
+        if isinstance(x := pending.pop(), Graph):
+            verify(x, in_kernel=True)
+        elif isinstance(x, tuple):
+            pending += x
+        elif dataclasses.is_dataclass(x):
+            pending += (getattr(x, field.name) for field in dataclasses.fields(x))
+
+
+def _access(op: Op) -> None:
+    moved = (op.results or op.operands)[-1]
+    _require(op, len(op["strides"]) == moved.rank, "it needs a stride for each axis")
+    shapes = [()] * (1 + moved.rank) + [moved.shape] * len(op["pitches"])
+    are_integers = all(dtypes.is_integer(x.dtype) for x in op.operands[: len(shapes)])
+    _require(op, are_integers, "a part of its addresses is not an integer")
+    shapes += [] if op.results else [(), moved.shape, moved.shape]
+    _require(op, [x.shape for x in op.operands] == shapes, "its operands have other shapes")
+
+
+def _loop(op: Op) -> None:
+    _require(op, _types(op.operands[:3]) == [COUNTER] * 3, "a bound is not an int32 scalar")
+    _require(op, _types(op.operands[3:])[: len(op.results)] == op.types, "a carry changes its type")
+    _region(op, op.regions[0], [COUNTER, *_types(op.operands[3:])], op.types)
+
+
 _CHECKS: dict[str | Role, Callable[[Op], None]] = {
     Role.ELEMENTWISE: _elementwise,
     Role.RESHAPE: _reshape,
@@ -165,4 +200,8 @@ _CHECKS: dict[str | Role, Callable[[Op], None]] = {
     "while": _while,
     "repeat": _repeat,
     "scan": _scan,
+    "load": _access,
+    "store": _access,
+    "loop": _loop,
+    "product": _matmul,
 }

@@ -9,6 +9,7 @@ from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.dtypes import DType
 from stablehlo_lowering.ir.graph import Graph
 from stablehlo_lowering.tiles import Integer, KernelBuilder, Tile, elementwise
+from stablehlo_lowering.tiles.arrays import evaluate
 from stablehlo_lowering.tiles.elements import IN_PLACE
 from stablehlo_lowering.tiles.elementwise import Lanes
 
@@ -26,7 +27,7 @@ def combine(
 ) -> list[Tile]:
     """Runs a function of scalars on each lane, or at least on those within `extent`."""
     arguments = [_lanes(x, p.dtype, extent) for x, p in zip(tiles, body.parameters, strict=True)]
-    return [working(x).splat(tiles[0].shape) for x in elementwise.evaluate(k, body, arguments)]
+    return [working(x).splat(tiles[0].shape) for x in evaluate(k, body, arguments)]
 
 
 def combine_into(

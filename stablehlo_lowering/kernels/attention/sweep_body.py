@@ -16,12 +16,13 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from stablehlo_lowering.ir import dtypes, ops
+from stablehlo_lowering.ir import dtypes
 from stablehlo_lowering.ir.graph import Graph, Value
 from stablehlo_lowering.ir.sizes import round_up
 from stablehlo_lowering.kernels.attention.sweep import SHORTEST_STEP, Strides, Sweep, SweptProduct
 from stablehlo_lowering.target.chips import CUBE_SIDE
 from stablehlo_lowering.tiles import Buffer, Integer, KernelBuilder, Tile, elementwise
+from stablehlo_lowering.tiles.arrays import on_demand
 from stablehlo_lowering.tiles.channels import CHANNEL_DEPTH, Channel
 from stablehlo_lowering.tiles.elements import Reduction
 from stablehlo_lowering.tiles.elementwise import Lanes
@@ -257,7 +258,12 @@ class _Kernel:
             if parameter in used or len(x) == 2
         }
         by_rows = {x for x, y in zip(graph.parameters, sweep.inputs, strict=False) if y.swept == 0}
-        evaluate = _evaluator(k, given, by_rows, self._shape)
+
+        def argument(x: Value) -> Lanes:
+            tile = given[x].broadcast(self._shape, [0 if x in by_rows else 1])
+            return elementwise.widen(tile, x.dtype)
+
+        evaluate = on_demand(k, graph, argument, self._shape)
 
         @functools.cache
         def shares() -> Tile:
@@ -298,27 +304,3 @@ class _Kernel:
         if not array.strides.kept:
             return buffer.load(offset + start, (self._step,))
         return buffer.load(offset + task.row * array.pitch + start, self._shape, (array.pitch, 1))
-
-
-def _evaluator(
-    k: KernelBuilder, given: dict[Value, Tile], by_rows: set[Value], shape: tuple[int, int]
-) -> Callable[[Value], Tile]:
-    """Computes each value of a graph when it is first needed, which keeps few tiles alive."""
-
-    @functools.cache
-    def lanes(x: Value) -> Lanes:
-        if x.op is None:
-            return elementwise.widen(given[x].broadcast(shape, [0 if x in by_rows else 1]), x.dtype)
-        if x.op.name == "constant":
-            return elementwise.literal(k.writer, ops.splat_value(x))
-        operands = [*map(lanes, x.op.operands)]
-        if x.op.name == "divide" and operands[0].constant is not None and x.dtype == dtypes.F32:
-            # A scalar dividend would first fill a whole tile.
-            row = k.iota(shape[1]).to("f32").minimum(0) + operands[0].tile
-            operands[0] = Lanes(row.broadcast(shape, [1]), x.dtype)
-        if x.op.name == "power" or not any(y.tile.shape for y in operands):
-            # A function of a scalar is computed on a tile, and would be read back from it.
-            operands = [y.map(lambda tile: tile.splat(shape)) for y in operands]
-        return elementwise.apply(x.op.name, operands, x.dtype, x.op.attrs)
-
-    return lambda x: lanes(x).tile.splat(shape)

@@ -1,8 +1,7 @@
 """Makes one kernel of a `pallas_call`. docs/pallas.md describes the call, and what comes of it.
 
 The kernel's body is a graph of what one core does. Its parameters are the core's number and the
-number of cores. Beside core operations it holds `load` and `store` (windows.py), `loop`
-(control.py) and `product` (products.py).
+number of cores.
 """
 
 from __future__ import annotations
@@ -19,7 +18,7 @@ from stablehlo_lowering.kernels.pallas.grid import trace_core
 from stablehlo_lowering.kernels.pallas.plan import plan_call
 from stablehlo_lowering.target import current_target
 from stablehlo_lowering.tiles import Buffer, KernelBuilder
-from stablehlo_lowering.tiles.arrays import write_body
+from stablehlo_lowering.tiles.arrays import GraphWriter, TileArray
 
 
 def lower(op: Op) -> Sequence[Value]:
@@ -65,5 +64,6 @@ class _Pallas:
     tasks: int
 
     def write(self, k: KernelBuilder, *buffers: Buffer) -> None:
-        write_body(k, self.body, buffers)
+        cores = [TileArray.index(k.block), TileArray.index(k.blocks)]
+        GraphWriter(k, self.body, buffers).run(self.body, cores)
         k.block_count = min(self.tasks, k.cores)

@@ -1,9 +1,6 @@
 """Traces a step again, with all of its control flow as one operation: the counted `loop`.
 
-    loop(start, stop, step, *carries, *captures) { counter, *carries, *captures -> carries }
-
-Huawei's compiler gets `while` wrong, and its `if` gives no values. Regions are traced as closures,
-so what is known of an index outside a loop is also known inside.
+Regions are traced as closures, so what is known of an index outside a loop is also known inside.
 """
 
 from __future__ import annotations
@@ -11,11 +8,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from stablehlo_lowering.ir import dtypes, ops
+from stablehlo_lowering.ir import dtypes, in_kernel, ops
 from stablehlo_lowering.ir.definitions import Role
 from stablehlo_lowering.ir.dtypes import BOOL, I32
 from stablehlo_lowering.ir.folding import algebra, reductions
-from stablehlo_lowering.ir.graph import Graph, Op, Rules, Value, emit_many, locate, replay
+from stablehlo_lowering.ir.graph import Graph, Op, Rules, Value, locate, replay
+from stablehlo_lowering.ir.regions import interpret
 from stablehlo_lowering.kernels.pallas import views
 from stablehlo_lowering.kernels.pallas.call import stored_arrays
 from stablehlo_lowering.kernels.pallas.memory import Memory
@@ -47,14 +45,10 @@ class Tracer:
         self.memory, self.ranges = memory, memory.ranges
 
     def run(self, graph: Graph, *arguments: Value) -> list[Value]:
-        values = dict(zip(graph.parameters, arguments, strict=True))
-        for op in graph.ops:
-            locate(op.location)
-            results = self._operation(op, [values[x] for x in op.operands])
-            values.update(zip(op.results, results, strict=True))
-        return [values[x] for x in graph.results]
+        return interpret(graph, arguments, self._operation)
 
     def _operation(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        locate(op.location)
         if op.name == "get":
             return [self.memory.get(op["array"], operands)]
         if op.name == "set":
@@ -92,17 +86,14 @@ class Tracer:
             memory.held.update(zip(held, values[len(carries) :], strict=True))
             return [*body(counter, *values[: len(carries)]), *(memory.held[x] for x in held)]
 
-        initial = [*carries, *(memory.held[x] for x in held)]
-        types = [x.type for x in initial]
-        memory.moment += memory.depth == 0
-        memory.depth += 1
-        regions, captured = ops.close_over([trip], [bounds[0].type, *types])
-        memory.depth -= 1
         if trips is None:  # Whatever varies is taken to be in the middle of its range.
             is_known = stop[1] - start[0] < _LONGEST_LIKELY_LOOP
             trips = max(sum(stop) - sum(start), 0) / sum(step) if is_known else 1
-        operands = [*bounds, *initial, *captured]
-        results = emit_many("loop", operands, types, regions=regions, likely_trips=trips)
+        initial = [*carries, *(memory.held[x] for x in held)]
+        memory.moment += memory.depth == 0
+        memory.depth += 1
+        results = in_kernel.loop(bounds, trip, initial, likely_trips=trips)
+        memory.depth -= 1
         memory.held.update(zip(held, results[len(carries) :], strict=True))
         return list(results[: len(carries)])
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from stablehlo_lowering.ir import dtypes, ops
+from stablehlo_lowering.ir import dtypes, in_kernel, ops
 from stablehlo_lowering.ir.dots import allows_hf32, as_matrices
-from stablehlo_lowering.ir.dtypes import BF16, BOOL, F16, F32, I8, I32, DType, fits_int8, holds
-from stablehlo_lowering.ir.graph import Op, Type, Value, emit
+from stablehlo_lowering.ir.dtypes import BF16, BOOL, F16, F32, I8, DType, fits_int8, holds
+from stablehlo_lowering.ir.graph import Op, Value
 
 _MOST_PRODUCTS = 64  # Each of a batch is written out.
 _LARGEST_ON_VECTOR_UNIT = 1 << 13  # The elements of a matrix that meets a vector.
@@ -36,8 +36,7 @@ def dot_general(op: Op) -> Value:
 
     def product(n: int) -> Value:
         factors = matrix(lhs, n), ops.transpose(matrix(rhs, n), (1, 0))
-        type_ = Type((lhs.shape[1], columns), I32 if factor == I8 else F32)
-        result = emit("product", factors, type_, hf32=allows_hf32(op))
+        result = in_kernel.product(*factors, hf32=allows_hf32(op))
         return ops.convert(ops.slice_axis(result, 0, 0, rows), dtype)
 
     return ops.reshape(ops.concatenate([product(n) for n in range(batch)], 0), shape)

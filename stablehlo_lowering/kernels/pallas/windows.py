@@ -1,21 +1,13 @@
-"""Turns the positions of a `get` or `set` into a `load` or `store` that stays inside its array.
-
-Both have the operands: an offset, the extent along each axis, and any indices. Lane i is at
-
-    offset + sum(i[axis] * strides[axis]) + sum(indices[n][i] * pitches[n])
-
-in `buffer`, and only the lanes within the extent move. A `load` that `pads` gives 0 for the others.
-A `store` also takes a scalar that says whether to store at all, a mask, and the values.
-"""
+"""Turns the positions of a `get` or `set` into a `load` or `store` that stays inside its array."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
 
-from stablehlo_lowering.ir import dtypes, ops
+from stablehlo_lowering.ir import dtypes, in_kernel, ops
 from stablehlo_lowering.ir.dtypes import BOOL, I32, I64
-from stablehlo_lowering.ir.graph import Type, Value, emit, emit_many, replay
+from stablehlo_lowering.ir.graph import Type, Value, replay
 from stablehlo_lowering.kernels.pallas.call import Ref
 from stablehlo_lowering.kernels.pallas.ranges import Linear, Ranges, linear
 
@@ -90,27 +82,21 @@ class Window:
         count = (room.maximum(1) - 1) // step + 1
         self._extent[axis] = self._extent[axis].minimum(count)
 
-    def _address(self, base: Value | int, buffer: int) -> tuple[list[Value], dict]:
-        operands = [self._offset + base, *self._extent, *(x for x, _ in self._indices)]
-        pitches = tuple(pitch for _, pitch in self._indices)
-        return operands, {"buffer": buffer, "strides": tuple(self._strides), "pitches": pitches}
+    def _addresses(self, buffer: int, base: Value | int) -> in_kernel.Addresses:
+        offset = self._offset + base
+        return in_kernel.Addresses(buffer, offset, self._extent, self._strides, self._indices)
 
     def load(self, buffer: int, base: Value | int, *, may_change: bool) -> Value:
         """The array starts `base` elements into the buffer."""
         is_dma = not self._indices and math.prod(self._shape) > 1
         pads = self._mask is not None and is_dma and all(map(ops.splat_value, self._take_mask()))
-        operands, attrs = self._address(base, buffer)
-        type_ = Type(self._shape, self._ref.type.dtype)
-        value = emit("load", operands, type_, effect=may_change, pads=pads, **attrs)
+        at, type_ = self._addresses(buffer, base), Type(self._shape, self._ref.type.dtype)
+        value = in_kernel.load(at, type_, may_change=may_change, pads=pads)
         return value if self._mask is None or pads else ops.select(self._mask, value, 0)
 
     def store(self, buffer: int, base: Value | int, value: Value, *, is_owned: bool) -> None:
-        """If no other core touches the window, lanes that are masked may be written back."""
         mask, is_any = self._take_mask()
-        operands, attrs = self._address(base, buffer)
-        emit_many(
-            "store", [*operands, is_any, mask, value], (), effect=True, is_owned=is_owned, **attrs
-        )
+        in_kernel.store(self._addresses(buffer, base), value, is_any, mask, is_owned=is_owned)
 
     def _take_mask(self) -> tuple[Value, Value]:
         """Cuts the extent as far as the mask allows. Gives the lanes within it that count, and a

@@ -14,7 +14,8 @@ from stablehlo_lowering.ir.definitions import Effort
 from stablehlo_lowering.ir.dtypes import I32
 from stablehlo_lowering.ir.graph import Graph, Type, Value
 from stablehlo_lowering.ir.sizes import bucket, ceil_divide
-from stablehlo_lowering.tiles import Buffer, KernelBuilder, Tile, elementwise
+from stablehlo_lowering.tiles import Buffer, KernelBuilder, Tile
+from stablehlo_lowering.tiles.arrays import evaluate
 from stablehlo_lowering.tiles.elementwise import Lanes
 
 _PADDING = int(dtypes.highest(dtypes.I32))  # The position of a lane that holds no element.
@@ -144,7 +145,7 @@ def _precedes(k: KernelBuilder, less: Graph, ours: Items, theirs: Items) -> Tile
         is_earlier.select(*pair) for pair in pairs
     ]
     arguments = [Lanes(x, p.dtype) for x, p in zip(keys, less.parameters, strict=True)]
-    (overtakes,) = elementwise.evaluate(k, less, arguments)
+    (overtakes,) = evaluate(k, less, arguments)
     return is_earlier ^ (overtakes.tile & later.ne(_PADDING))
 
 

@@ -1,5 +1,6 @@
-"""Writes a Pallas kernel from the graph that `passes/legalize/pallas` makes of it."""
+"""The one way from a graph to tiles. `ir/in_kernel.py` says what such a graph may hold."""
 
-from stablehlo_lowering.tiles.arrays.writer import write_body
+from stablehlo_lowering.tiles.arrays.tiler import TileArray
+from stablehlo_lowering.tiles.arrays.writer import GraphWriter, evaluate, on_demand
 
-__all__ = ["write_body"]
+__all__ = ["GraphWriter", "TileArray", "evaluate", "on_demand"]

@@ -1,4 +1,4 @@
-"""Moves a block's elements about on chip.
+"""Moves an array's elements about on chip.
 
 Whole aligned rows are sliced, and matrices transposed. Anything else is a shuffle.
 """
@@ -15,42 +15,42 @@ from stablehlo_lowering.ir import dtypes
 from stablehlo_lowering.ir.dtypes import BOOL, I32
 from stablehlo_lowering.ir.ops import AxisStep
 from stablehlo_lowering.tiles import Tile, elementwise
-from stablehlo_lowering.tiles.arrays.blocks import Block, Layout, Shape, long_axes, moved
+from stablehlo_lowering.tiles.arrays.tiler import Shape, TileArray, Tiler, long_axes, moved
 from stablehlo_lowering.tiles.elementwise import Lanes
 from stablehlo_lowering.tiles.slices import part, resized, with_part
 
 
 def view(
-    layout: Layout, x: Block, shape: Shape, starts: Sequence[int], steps: Sequence[AxisStep]
-) -> Block:
+    tiler: Tiler, x: TileArray, shape: Shape, starts: Sequence[int], steps: Sequence[AxisStep]
+) -> TileArray:
     """See `ops.view`."""
     walks = {axis: walk for axis, walk in enumerate(steps) if walk and walk[0] in x.axes}
     order = [own for own, _ in walks.values()]
     if not order:
-        return lookup(layout, x, shape, starts, steps, {})
+        return lookup(tiler, x, shape, starts, steps, {})
     last = x.axes[-1]
     is_box = all(step == 1 for _, step in walks.values()) and len(set(order)) == len(order)
-    keeps_rows = last in order and starts[last] % layout.alignment == 0
+    keeps_rows = last in order and starts[last] % tiler.alignment == 0
     # Huawei's compiler gives other transposes 32 bytes for each element, and can get them wrong.
     permutation = [sorted(order).index(own) for own in order]
     is_transposable = order == sorted(order) or permutation in ([1, 0], [1, 0, 2], [0, 2, 1])
     if not (is_box and keeps_rows and is_transposable):
-        return lookup(layout, x, shape, starts, steps, {})
+        return lookup(tiler, x, shape, starts, steps, {})
 
     lanes, lengths = x.lanes, {own: shape[axis] for axis, (own, _) in walks.items()}
     if any(lengths.get(own) != x.shape[own] for own in x.axes):
-        box = layout.padded(lengths.get(own, 1) for own in x.axes)
-        kept = layout.padded(lengths[own] for own in sorted(order))
+        box = tiler.padded(lengths.get(own, 1) for own in x.axes)
+        kept = tiler.padded(lengths[own] for own in sorted(order))
         corner = [starts[own] for own in x.axes]
-        lanes = moved(layout.spread(x, x.axes), lambda t: part(t, corner, box).reshape(kept))
+        lanes = moved(tiler.spread(x, x.axes), lambda t: part(t, corner, box).reshape(kept))
     if order != sorted(order):
-        lanes = _transposed(layout, lanes, permutation)
-    return Block(lanes, shape, tuple(walks))
+        lanes = _transposed(tiler, lanes, permutation)
+    return TileArray(lanes, shape, tuple(walks))
 
 
-def _transposed(layout: Layout, lanes: Lanes, permutation: Sequence[int]) -> Lanes:
+def _transposed(tiler: Tiler, lanes: Lanes, permutation: Sequence[int]) -> Lanes:
     shape = list(lanes.tile.shape)
-    (shape[permutation[-1]],) = layout.padded([shape[permutation[-1]]])
+    (shape[permutation[-1]],) = tiler.padded([shape[permutation[-1]]])
     lanes = moved(lanes, lambda tile: resized(tile, tuple(shape)))
     if lanes.stored is not None and len(shape) == 2:  # The cube reads such a factor in place.
         return elementwise.widen(lanes.stored.transpose(permutation), lanes.dtype)
@@ -58,43 +58,45 @@ def _transposed(layout: Layout, lanes: Lanes, permutation: Sequence[int]) -> Lan
 
 
 def lookup(
-    layout: Layout,
-    x: Block,
+    tiler: Tiler,
+    x: TileArray,
     shape: Shape,
     starts: Sequence[int],
     steps: Sequence[AxisStep],
-    indices: Mapping[int, tuple[Block, int]],
-) -> Block:
+    indices: Mapping[int, tuple[TileArray, int]],
+) -> TileArray:
     """A view that also moves along some axes of `x` by (indices, the most that they can be)."""
     if not x.axes:
-        return Block(x.lanes, shape)
-    positions = {own: layout.literal(starts[own], I32, shape) for own in x.axes}
+        return TileArray(x.lanes, shape)
+    positions = {own: tiler.literal(starts[own], I32, shape) for own in x.axes}
     for axis, walk in enumerate(steps):
         if walk is not None and (own := walk[0]) in x.axes:
-            counted = layout.count(shape, axis, 0, walk[1])
-            positions[own] = layout.apply("add", positions[own], counted)
+            counted = tiler.count(shape, axis, 0, walk[1])
+            positions[own] = tiler.apply("add", positions[own], counted)
     for own in indices.keys() & x.axes:
         index, limit = indices[own]
-        index = layout.apply("clamp", 0, index, int(min(limit, dtypes.highest(index.dtype))))
-        positions[own] = layout.apply(
-            "add", positions[own], layout.apply("convert", index, dtype=I32)
+        index = tiler.apply("clamp", 0, index, int(min(limit, dtypes.highest(index.dtype))))
+        positions[own] = tiler.apply(
+            "add", positions[own], tiler.apply("convert", index, dtype=I32)
         )
-    return _take(layout, x, positions, shape)
+    return _take(tiler, x, positions, shape)
 
 
-def _take(layout: Layout, x: Block, positions: Mapping[int, Block], shape: Shape) -> Block:
-    lanes = layout.spread(x, x.axes)
-    flat = layout.literal(0, I32, shape)
+def _take(
+    tiler: Tiler, x: TileArray, positions: Mapping[int, TileArray], shape: Shape
+) -> TileArray:
+    lanes = tiler.spread(x, x.axes)
+    flat = tiler.literal(0, I32, shape)
     for n, own in enumerate(x.axes):
         pitch = math.prod(lanes.tile.shape[n + 1 :])
-        flat = layout.apply("add", flat, layout.apply("multiply", positions[own], pitch))
-    return _shuffled(layout, lanes, flat)
+        flat = tiler.apply("add", flat, tiler.apply("multiply", positions[own], pitch))
+    return _shuffled(tiler, lanes, flat)
 
 
-def _shuffled(layout: Layout, lanes: Lanes, flat: Block) -> Block:
+def _shuffled(tiler: Tiler, lanes: Lanes, flat: TileArray) -> TileArray:
     """Picks lanes by their number in the tile. Numbers outside it give any of them."""
     size = math.prod(lanes.tile.shape)
-    picks = layout.spread(flat, flat.axes).tile.maximum(0).minimum(size - 1)
+    picks = tiler.spread(flat, flat.axes).tile.maximum(0).minimum(size - 1)
 
     def shuffle(tile: Tile) -> Tile:
         if tile.element == "i1":
@@ -104,34 +106,40 @@ def _shuffled(layout: Layout, lanes: Lanes, flat: Block) -> Block:
             return row[picks]
         return row.shuffle(picks.reshape((math.prod(picks.shape),))).reshape(picks.shape)
 
-    return Block(lanes.map(shuffle), flat.shape, flat.axes)
+    return TileArray(lanes.map(shuffle), flat.shape, flat.axes)
 
 
-def reshape(layout: Layout, x: Block, shape: Shape) -> Block:
+def reshape(tiler: Tiler, x: TileArray, shape: Shape) -> TileArray:
     if not x.axes:
-        return Block(x.lanes, shape)
+        return TileArray(x.lanes, shape)
     old, new = long_axes(x.shape), long_axes(shape)
-    lanes, width, new_width = layout.filled(x, old), x.shape[old[-1]], shape[new[-1]]
-    if width == new_width or width % layout.alignment == new_width % layout.alignment == 0:
-        return Block(moved(lanes, lambda t: t.reshape(layout.tile_shape(shape, new))), shape, new)
-    flat = _flat_positions(layout, shape)
+    lanes, width, new_width = tiler.filled(x, old), x.shape[old[-1]], shape[new[-1]]
+    if width == new_width or width % tiler.alignment == new_width % tiler.alignment == 0:
+        return TileArray(
+            moved(lanes, lambda t: t.reshape(tiler.tile_shape(shape, new))), shape, new
+        )
+    flat = _flat_positions(tiler, shape)
     if len(old) > 1 and (spare := lanes.tile.shape[-1] - width):
-        rows = layout.apply("divide", flat, width)
-        flat = layout.apply("add", flat, layout.apply("multiply", rows, spare))
-    return _shuffled(layout, lanes, flat)
+        rows = tiler.apply("divide", flat, width)
+        flat = tiler.apply("add", flat, tiler.apply("multiply", rows, spare))
+    return _shuffled(tiler, lanes, flat)
 
 
-def _flat_positions(layout: Layout, shape: Shape) -> Block:
-    flat = layout.literal(0, I32, shape)
+def _flat_positions(tiler: Tiler, shape: Shape) -> TileArray:
+    flat = tiler.literal(0, I32, shape)
     for axis in long_axes(shape):
-        flat = layout.apply("add", flat, layout.count(shape, axis, 0, math.prod(shape[axis + 1 :])))
+        flat = tiler.apply("add", flat, tiler.count(shape, axis, 0, math.prod(shape[axis + 1 :])))
     return flat
 
 
 def update(
-    layout: Layout, x: Block, piece: Block, starts: Sequence[int | Block], strides: Sequence[int]
-) -> Block:
-    """`x` with `piece` written into it, where it must fit. Starts that are blocks are scalars."""
+    tiler: Tiler,
+    x: TileArray,
+    piece: TileArray,
+    starts: Sequence[int | TileArray],
+    strides: Sequence[int],
+) -> TileArray:
+    """`x` with `piece` written into it, where it must fit. Starts that are arrays are scalars."""
     axes = long_axes(x.shape)
     if not axes:
         return piece
@@ -139,46 +147,48 @@ def update(
     last, own = axes[-1], long_axes(piece.shape)
     if len(fixed) == len(starts) and set(strides) == {1} and last in own:
         start, end = fixed[last], fixed[last] + piece.shape[last]
-        if start % layout.alignment == 0 and (end % layout.alignment == 0 or end == x.shape[last]):
-            whole, inner = layout.filled(x, axes), layout.filled(piece, own)
-            rows = inner.tile.reshape(layout.tile_shape(piece.shape, axes))
+        if start % tiler.alignment == 0 and (end % tiler.alignment == 0 or end == x.shape[last]):
+            whole, inner = tiler.filled(x, axes), tiler.filled(piece, own)
+            rows = inner.tile.reshape(tiler.tile_shape(piece.shape, axes))
             tile = with_part(whole.tile, [fixed[axis] for axis in axes], rows)
-            return Block(Lanes(tile, x.dtype, whole.is_exact and inner.is_exact), x.shape, axes)
+            return TileArray(Lanes(tile, x.dtype, whole.is_exact and inner.is_exact), x.shape, axes)
 
-    inside, positions = layout.literal(True, BOOL, x.shape), {}
+    inside, positions = tiler.literal(True, BOOL, x.shape), {}
     for axis in axes:
         at = starts[axis]
-        at = replace(at, shape=x.shape) if isinstance(at, Block) else at
-        distance = layout.apply("subtract", layout.count(x.shape, axis), at)
+        at = replace(at, shape=x.shape) if isinstance(at, TileArray) else at
+        distance = tiler.apply("subtract", tiler.count(x.shape, axis), at)
         positions[axis] = position = (
-            distance if strides[axis] == 1 else layout.apply("divide", distance, strides[axis])
+            distance if strides[axis] == 1 else tiler.apply("divide", distance, strides[axis])
         )
         if piece.shape[axis] < x.shape[axis]:
-            nearest = layout.apply("clamp", 0, position, piece.shape[axis] - 1)
-            nearest = layout.apply("multiply", nearest, strides[axis])
-            hits = layout.apply("compare", nearest, distance, dtype=BOOL, direction="EQ")
-            inside = layout.apply("and", inside, hits)
-    placed = _take(layout, piece, positions, x.shape) if piece.axes else Block(piece.lanes, x.shape)
-    return layout.apply("select", inside, placed, x)
+            nearest = tiler.apply("clamp", 0, position, piece.shape[axis] - 1)
+            nearest = tiler.apply("multiply", nearest, strides[axis])
+            hits = tiler.apply("compare", nearest, distance, dtype=BOOL, direction="EQ")
+            inside = tiler.apply("and", inside, hits)
+    placed = (
+        _take(tiler, piece, positions, x.shape) if piece.axes else TileArray(piece.lanes, x.shape)
+    )
+    return tiler.apply("select", inside, placed, x)
 
 
-def join(layout: Layout, pieces: Sequence[Block], shape: Shape, axis: int) -> Block:
-    whole, starts = layout.literal(0, pieces[0].dtype, shape), [0] * len(shape)
+def join(tiler: Tiler, pieces: Sequence[TileArray], shape: Shape, axis: int) -> TileArray:
+    whole, starts = tiler.literal(0, pieces[0].dtype, shape), [0] * len(shape)
     for piece in pieces:
-        whole = update(layout, whole, piece, starts, [1] * len(shape))
+        whole = update(tiler, whole, piece, starts, [1] * len(shape))
         starts[axis] += piece.shape[axis]
     return whole
 
 
-def constant(layout: Layout, array: np.ndarray) -> Block:
+def constant(tiler: Tiler, array: np.ndarray) -> TileArray:
     """Huawei's compiler crashes on a literal tile, so each different element is selected in."""
     first, *rest = array.flat
-    block = layout.literal(first, array.dtype, array.shape)
+    array = tiler.literal(first, array.dtype, array.shape)
     for position, value in enumerate(rest, 1):
         if value.tobytes() != first.tobytes():
-            flat = _flat_positions(layout, array.shape)
-            hit = layout.apply("compare", flat, position, dtype=BOOL, direction="EQ")
-            block = layout.apply(
-                "select", hit, layout.literal(value, array.dtype, array.shape), block
+            flat = _flat_positions(tiler, array.shape)
+            hit = tiler.apply("compare", flat, position, dtype=BOOL, direction="EQ")
+            array = tiler.apply(
+                "select", hit, tiler.literal(value, array.dtype, array.shape), array
             )
-    return block
+    return array

@@ -1,4 +1,4 @@
-"""The product of two blocks, on the cube unit."""
+"""The product of two arrays, on the cube unit."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from stablehlo_lowering.ir import ops
 from stablehlo_lowering.ir.definitions import Role
 from stablehlo_lowering.ir.graph import Graph, Op, Value
 from stablehlo_lowering.tiles import Tile, elementwise
-from stablehlo_lowering.tiles.arrays.blocks import Block, Layout
+from stablehlo_lowering.tiles.arrays.tiler import TileArray, Tiler
 from stablehlo_lowering.tiles.elementwise import Lanes
 from stablehlo_lowering.tiles.products import are_cut_alike
 from stablehlo_lowering.tiles.slices import resized
@@ -16,20 +16,20 @@ from stablehlo_lowering.tiles.slices import resized
 _MOST_SUMS = 128 * 256
 
 
-def factors(layout: Layout, left: Block, right: Block) -> tuple[Tile, Tile]:
-    a, b = (x.lanes if len(x.axes) == 2 else layout.filled(x, (0, 1)) for x in (left, right))
+def factors(tiler: Tiler, left: TileArray, right: TileArray) -> tuple[Tile, Tile]:
+    a, b = (x.lanes if len(x.axes) == 2 else tiler.filled(x, (0, 1)) for x in (left, right))
     if a.stored is not None and b.stored is not None and are_cut_alike(a.stored, b.stored):
         return a.stored, b.stored
-    (depth,) = layout.padded(left.shape[1:])
-    return _summable(layout, left, a, 1, depth), _summable(layout, right, b, 0, depth)
+    (depth,) = tiler.padded(left.shape[1:])
+    return _summable(tiler, left, a, 1, depth), _summable(tiler, right, b, 0, depth)
 
 
-def from_cube(layout: Layout, tile: Tile, value: Value, graph: Graph) -> Block:
-    """The block for a product, or a sum of them, that is `value` in the graph."""
+def from_cube(tiler: Tiler, tile: Tile, value: Value, graph: Graph) -> TileArray:
+    """The array for a product, or a sum of them, that is `value` in the graph."""
     # Huawei's compiler would try to slice or copy it on the cube, which cannot.
-    if tile.shape != layout.padded(value.shape) or _is_moved(value, graph):
+    if tile.shape != tiler.padded(value.shape) or _is_moved(value, graph):
         tile = tile.recomputed()
-    return Block(Lanes(tile, value.dtype), value.shape, (0, 1))
+    return TileArray(Lanes(tile, value.dtype), value.shape, (0, 1))
 
 
 def _is_moved(x: Value, graph: Graph) -> bool:
@@ -45,7 +45,7 @@ def _is_moved(x: Value, graph: Graph) -> bool:
     return x in graph.results or any(moves(op) for op in graph.ops if x in op.operands)
 
 
-def _summable(layout: Layout, x: Block, lanes: Lanes, contracted: int, depth: int) -> Tile:
+def _summable(tiler: Tiler, x: TileArray, lanes: Lanes, contracted: int, depth: int) -> Tile:
     """The stored form, with zeros in its spare lanes along the contracted axis."""
     tile = elementwise.narrow(lanes)
     length = tile.load.extent[contracted] if tile.load else x.shape[contracted]
@@ -53,7 +53,7 @@ def _summable(layout: Layout, x: Block, lanes: Lanes, contracted: int, depth: in
     if depth == tile.shape[contracted] and (length == depth or is_padded):
         return tile
     shape = tuple(depth if axis == contracted else n for axis, n in enumerate(tile.shape))
-    masked = layout.masked(resized(lanes.tile, shape), contracted, length, 0)
+    masked = tiler.masked(resized(lanes.tile, shape), contracted, length, 0)
     return elementwise.narrow(Lanes(masked, x.dtype))
 
 

@@ -1,4 +1,4 @@
-"""Loads and stores. `passes/legalize/pallas/windows.py` gives their meaning.
+"""Loads and stores. `ir/in_kernel.py` gives their meaning.
 
 Scalar code walks the leading axes along which an index or a mask varies, and DMA takes the rest.
 """
@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from stablehlo_lowering.ir.dtypes import F32, DType
 from stablehlo_lowering.ir.graph import Op
 from stablehlo_lowering.tiles import Buffer, Integer, KernelBuilder, Tile, aligned, elementwise
-from stablehlo_lowering.tiles.arrays.blocks import Axes, Block, Layout, long_axes
+from stablehlo_lowering.tiles.arrays.tiler import Axes, TileArray, Tiler, long_axes
 from stablehlo_lowering.tiles.elementwise import Lanes
 from stablehlo_lowering.tiles.tile import opaque_one
 
@@ -25,15 +25,15 @@ class Transfer:
 
     def __init__(
         self,
-        layout: Layout,
+        tiler: Tiler,
         buffer: Buffer,
         op: Op,
-        operands: Sequence[Block],
+        operands: Sequence[TileArray],
         *,
         on_one_core: bool,
     ) -> None:
         self._on_one_core = on_one_core
-        self._layout, self._k, self._buffer = layout, layout.k, buffer
+        self._tiler, self._k, self._buffer = tiler, tiler.k, buffer
         self._shape = (op.results or op.operands)[-1].shape
         self._strides: Sequence[int] = op["strides"]
         self._offset, *self._extent = (x.integer() for x in operands[: 1 + len(self._shape)])
@@ -49,10 +49,10 @@ class Transfer:
     def _kept_off_cube(self, tile: Tile) -> Tile:
         return tile.recomputed() if self._on_one_core and tile.shape else tile
 
-    def load(self, dtype: DType, *, may_change: bool, pads: bool = False) -> Block:
+    def load(self, dtype: DType, *, may_change: bool, pads: bool = False) -> TileArray:
         buffer = self._buffer
         axes = tuple(x for x in long_axes(self._shape) if self._strides[x] or x in self._indexed)
-        shape = self._layout.tile_shape(self._shape, axes)
+        shape = self._tiler.tile_shape(self._shape, axes)
         extent, looped = [self._extent[x] for x in axes], _looped(axes, self._indexed, _DMA_AXES)
         strides = [self._strides[x] for x in axes[looped:]]
 
@@ -73,21 +73,21 @@ class Transfer:
             pads = pads and pad is None
         lanes = elementwise.widen(self._kept_off_cube(tile), dtype)
         for place, length in enumerate(extent if pads else ()):  # DMA has not done it.
-            zero = self._layout.literal(0, dtype, ()).lanes.tile
+            zero = self._tiler.literal(0, dtype, ()).lanes.tile
             lanes = Lanes(
-                self._layout.masked(lanes.tile, place, length, zero), dtype, lanes.is_exact
+                self._tiler.masked(lanes.tile, place, length, zero), dtype, lanes.is_exact
             )
-        return Block(lanes, self._shape, axes)
+        return TileArray(lanes, self._shape, axes)
 
-    def store(self, mask: Block, value: Block, *, is_owned: bool) -> None:
+    def store(self, mask: TileArray, value: TileArray, *, is_owned: bool) -> None:
         axes, k = long_axes(self._shape), self._k
         one_by_one = self._indexed | {axis for axis in axes if not self._strides[axis]}
         if mask.axes and is_owned and not one_by_one:
-            value = self._layout.apply(
+            value = self._tiler.apply(
                 "select", mask, value, self.load(value.dtype, may_change=True)
             )
-            mask = self._layout.literal(True, mask.dtype, mask.shape)
-        tile = self._kept_off_cube(elementwise.narrow(self._layout.filled(value, axes)))
+            mask = self._tiler.literal(True, mask.dtype, mask.shape)
+        tile = self._kept_off_cube(elementwise.narrow(self._tiler.filled(value, axes)))
         is_strided = bool(axes) and self._strides[axes[-1]] != 1
         looped = _looped(axes, one_by_one | {*mask.axes}, _DMA_AXES - is_strided)
         strides = [self._strides[x] for x in axes[looped:]]
@@ -95,7 +95,7 @@ class Transfer:
         if strides and is_strided:  # DMA takes each element from a 32-byte block of its own.
             tile = tile.broadcast((*tile.shape, aligned(1, tile.element)), range(len(axes)))
             strides, extent = [*strides, 1], [*extent, 1]
-        flags = self._layout.apply("convert", mask, dtype=F32) if mask.axes else mask
+        flags = self._tiler.apply("convert", mask, dtype=F32) if mask.axes else mask
 
         def store_rows(*row: Tile) -> None:
             if len(row) < looped:

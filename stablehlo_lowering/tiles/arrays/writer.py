@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 from stablehlo_lowering.ir import ops
-from stablehlo_lowering.ir.dtypes import BOOL, I32
+from stablehlo_lowering.ir.definitions import Role
+from stablehlo_lowering.ir.dtypes import BOOL, F32, I32
 from stablehlo_lowering.ir.graph import Graph, Op, Value
+from stablehlo_lowering.ir.regions import interpret
 from stablehlo_lowering.target.chips import CUBE_SIDE
 from stablehlo_lowering.tiles import Buffer, KernelBuilder, Tile, aligned, elementwise
 from stablehlo_lowering.tiles.arrays import moves
-from stablehlo_lowering.tiles.arrays.blocks import Block, Layout, long_axes
 from stablehlo_lowering.tiles.arrays.products import factors, from_cube, summed_products
+from stablehlo_lowering.tiles.arrays.tiler import TileArray, Tiler, long_axes
 from stablehlo_lowering.tiles.arrays.transfers import Transfer, only_if
 from stablehlo_lowering.tiles.elementwise import Lanes
 from stablehlo_lowering.tiles.loops import unshared
@@ -23,55 +26,49 @@ _LONGEST_LITERAL = 64
 _TRIPS_IN_TURN = "--set-workspace-multibuffer=1"
 
 
-def write_body(k: KernelBuilder, body: Graph, buffers: Sequence[Buffer]) -> None:
-    stored = [buffers[op["buffer"]].element for op in body.walk() if "buffer" in op.attrs]
-    computed = {x.dtype for op in body.walk() for x in op.results} - {BOOL}
-    alignment = aligned(1, *stored, *map(elementwise.storage, computed))
-    revisited: set[int] = set()
-    if any(op.name == "product" for op in body.walk()):
-        # The cube reads past the end of a transposed factor with narrower rows.
-        alignment = max(alignment, CUBE_SIDE)
-        k.writer.declarations.append(f"// flag: {_TRIPS_IN_TURN}")
-        counts = Counter(op["buffer"] for op in body.walk() if op.effect and "buffer" in op.attrs)
-        revisited = {buffer for buffer, count in counts.items() if count > 1}
-    layout = Layout(k, alignment)
-    _Writer(layout, buffers, revisited).run(body, [_scalar(k.block), _scalar(k.blocks)])
+class GraphWriter:
+    """Writes `graph`, or parts of it. Its loads and stores name the `buffers` by position."""
 
+    def __init__(self, k: KernelBuilder, graph: Graph, buffers: Sequence[Buffer] = ()) -> None:
+        every = list(graph.walk())
+        accesses = [op for op in every if "buffer" in op.attrs]
+        computed = {x.dtype for op in every for x in op.results} - {BOOL}
+        stored = (buffers[op["buffer"]].element for op in accesses)
+        alignment = aligned(1, *stored, *map(elementwise.storage, computed))
+        self._revisited: set[int] = set()
+        if any(op.name == "product" for op in every):
+            # The cube reads past the end of a transposed factor with narrower rows.
+            alignment = max(alignment, CUBE_SIDE)
+            k.writer.declarations.append(f"// flag: {_TRIPS_IN_TURN}")
+            counts = Counter(op["buffer"] for op in accesses if op.effect)
+            self._revisited = {buffer for buffer, count in counts.items() if count > 1}
+        self._tiler, self._k, self._buffers = Tiler(k, alignment), k, buffers
 
-class _Writer:
-    def __init__(
-        self, layout: Layout, buffers: Sequence[Buffer], revisited: Collection[int]
-    ) -> None:
-        self._layout, self._k, self._buffers = layout, layout.k, buffers
-        self._revisited = revisited
+    def run(self, graph: Graph, arguments: Sequence[TileArray]) -> list[TileArray]:
+        return interpret(graph, arguments, partial(self._write, graph))
 
-    def run(self, graph: Graph, arguments: Sequence[Block]) -> list[Block]:
-        blocks = dict(zip(graph.parameters, arguments, strict=True))
-        for op in graph.ops:
-            operands = [blocks[x] for x in op.operands]
-            if op.name == "loop" and (products := summed_products(op.regions[0])):
-                blocks.update(
-                    zip(op.results, self._sums(graph, op, products, operands), strict=True)
-                )
-            elif op.name == "loop":
-                blocks.update(zip(op.results, self._loop(op, operands), strict=True))
-            elif op.name == "store":
-                is_any, mask, value = operands[-3:]
-                with only_if(self._k, is_any.lanes.tile):
-                    self._transfer(op, operands).store(mask, value, is_owned=op["is_owned"])
-            elif op.name == "product":
-                tile = self._k.dot(*factors(self._layout, *operands), hf32=op["hf32"])
-                blocks[op.result] = from_cube(self._layout, tile, op.result, graph)
-            else:
-                blocks[op.result] = self._compute(op, operands)
-        return [blocks[x] for x in graph.results]
+    def _write(self, graph: Graph, op: Op, operands: list[TileArray]) -> list[TileArray]:
+        if op.name == "loop":
+            products = summed_products(op.regions[0])
+            return (
+                self._sums(graph, op, products, operands) if products else self._loop(op, operands)
+            )
+        if op.name == "store":
+            is_any, mask, value = operands[-3:]
+            with only_if(self._k, is_any.lanes.tile):
+                self._transfer(op, operands).store(mask, value, is_owned=op["is_owned"])
+            return []
+        if op.name == "product":
+            tile = self._k.dot(*factors(self._tiler, *operands), hf32=op["hf32"])
+            return [from_cube(self._tiler, tile, op.result, graph)]
+        return [self.compute(op, operands)]
 
-    def _transfer(self, op: Op, operands: Sequence[Block]) -> Transfer:
+    def _transfer(self, op: Op, operands: Sequence[TileArray]) -> Transfer:
         buffer, on_one_core = self._buffers[op["buffer"]], op["buffer"] in self._revisited
-        return Transfer(self._layout, buffer, op, operands, on_one_core=on_one_core)
+        return Transfer(self._tiler, buffer, op, operands, on_one_core=on_one_core)
 
-    def _compute(self, op: Op, operands: list[Block]) -> Block:
-        layout, (shape, dtype) = self._layout, op.result.type
+    def compute(self, op: Op, operands: list[TileArray]) -> TileArray:
+        tiler, (shape, dtype) = self._tiler, op.result.type
         match op.name:
             case "load":
                 return self._transfer(op, operands).load(
@@ -81,83 +78,118 @@ class _Writer:
                 array = ops.literal(op.result)
                 if array is None or array.size > _LONGEST_LITERAL:
                     raise op.unsupported("pass a constant array to a Pallas kernel as an operand")
-                return moves.constant(layout, array)
+                return moves.constant(tiler, array)
             case "empty":
-                return layout.literal(0, dtype, shape)
+                return tiler.literal(0, dtype, shape)
             case "iota":
-                return layout.apply("convert", layout.count(shape, 0), dtype=dtype)
+                return tiler.apply("convert", tiler.count(shape, 0), dtype=dtype)
             case "view":
-                return moves.view(layout, operands[0], shape, op["starts"], op["steps"])
+                return moves.view(tiler, operands[0], shape, op["starts"], op["steps"])
             case "reshape":
-                return moves.reshape(layout, operands[0], shape)
+                return moves.reshape(tiler, operands[0], shape)
             case "lookup":
                 pairs = zip(op["indexed"], operands[1:], strict=True)
                 indices = {axis: (index, limit) for (axis, limit), index in pairs}
-                return moves.lookup(layout, operands[0], shape, op["starts"], op["steps"], indices)
+                return moves.lookup(tiler, operands[0], shape, op["starts"], op["steps"], indices)
             case "update":
                 return self._update(op, *operands)
             case "join":
-                return moves.join(layout, operands, shape, op["axis"])
+                return moves.join(tiler, operands, shape, op["axis"])
             case "reduction":
-                return layout.reduce(operands[0], op["kind"], op["axes"])
-        return layout.apply(op.name, *operands, **{**op.attrs, "dtype": dtype})
+                return tiler.reduce(operands[0], op["kind"], op["axes"])
+        return tiler.apply(op.name, *operands, **{**op.attrs, "dtype": dtype})
 
-    def _update(self, op: Op, x: Block, piece: Block, *indices: Block) -> Block:
+    def _update(self, op: Op, x: TileArray, piece: TileArray, *indices: TileArray) -> TileArray:
         if 0 in piece.shape:
             return x
-        layout, starts = self._layout, list(op["starts"])
+        tiler, starts = self._tiler, list(op["starts"])
         for (axis, limit), index in zip(op["indexed"], indices, strict=True):
             if index.lanes.constant is not None:
                 starts[axis] = min(max(int(index.lanes.constant), 0), limit)
             else:
-                starts[axis] = layout.apply(
-                    "clamp", 0, layout.apply("convert", index, dtype=I32), limit
+                starts[axis] = tiler.apply(
+                    "clamp", 0, tiler.apply("convert", index, dtype=I32), limit
                 )
-        return moves.update(layout, x, piece, starts, [stride for _, stride in op["steps"]])
+        return moves.update(tiler, x, piece, starts, [stride for _, stride in op["steps"]])
 
-    def _loop(self, op: Op, operands: Sequence[Block]) -> list[Block]:
+    def _loop(self, op: Op, operands: Sequence[TileArray]) -> list[TileArray]:
         start, stop, step = (x.integer() for x in operands[:3])
         carries, captured = operands[3 : 3 + len(op.results)], operands[3 + len(op.results) :]
 
         def trip(counter: Tile, *tiles: Tile) -> list[Tile]:
             results = self.run(
-                op.regions[0], [_scalar(counter), *map(_uncarried, tiles, op.results), *captured]
+                op.regions[0],
+                [TileArray.index(counter), *map(TileArray.of, tiles, op.results), *captured],
             )
             return unshared(list(map(self._carried, results)), counter)
 
         # A carry that started as a slice would make Huawei's compiler pad whatever was sliced.
         tiles = self._k.loop(start, stop, trip, unshared(list(map(self._carried, carries))), step)
-        return list(map(_uncarried, tiles, op.results))
+        return list(map(TileArray.of, tiles, op.results))
 
     def _sums(
-        self, graph: Graph, op: Op, products: Sequence[Op], operands: Sequence[Block]
-    ) -> list[Block]:
+        self, graph: Graph, op: Op, products: Sequence[Op], operands: Sequence[TileArray]
+    ) -> list[TileArray]:
         """A loop whose sums stay on the cube."""
-        layout, (body,) = self._layout, op.regions
+        tiler, (body,) = self._tiler, op.regions
         start, stop, step = (x.integer() for x in operands[:3])
         others = tuple(x for x in body.ops if x not in products and x.result not in body.results)
         prepare = Graph(body.parameters, others, tuple(x for y in products for x in y.operands))
 
         def pairs(counter: Tile) -> list[tuple[Tile, Tile]]:
-            blocks = self.run(prepare, [_scalar(counter), *operands[3:]])
-            return [factors(layout, *blocks[n : n + 2]) for n in range(0, len(blocks), 2)]
+            arrays = self.run(prepare, [TileArray.index(counter), *operands[3:]])
+            return [factors(tiler, *arrays[n : n + 2]) for n in range(0, len(arrays), 2)]
 
-        def finished(tile: Tile, result: Value, initial: Block) -> Block:
-            total = from_cube(layout, tile, result, graph)
-            return total if initial.lanes.constant == 0 else layout.apply("add", initial, total)
+        def finished(tile: Tile, result: Value, initial: TileArray) -> TileArray:
+            total = from_cube(tiler, tile, result, graph)
+            return total if initial.lanes.constant == 0 else tiler.apply("add", initial, total)
 
         tiles = self._k.sum_of_dots(start, stop, pairs, step, hf32=products[0]["hf32"])
         return list(map(finished, tiles, op.results, operands[3:]))
 
-    def _carried(self, block: Block) -> Tile:
-        tile = elementwise.exact(self._layout.filled(block, long_axes(block.shape))).tile
+    def _carried(self, array: TileArray) -> Tile:
+        tile = elementwise.exact(self._tiler.filled(array, long_axes(array.shape))).tile
         return tile.to("f32") if tile.element == "i1" and tile.shape else tile
 
 
-def _scalar(index: Tile) -> Block:
-    return Block(Lanes(index.to("i32"), I32), ())
+def evaluate(k: KernelBuilder, function: Graph, arguments: Sequence[Lanes]) -> list[Lanes]:
+    """Applies a function of single elements, such as a reducer, to each lane of tiles of one shape.
+
+    Any argument may be a scalar, and so may any result.
+    """
+    if kind := ops.reduction_kind(function):  # A plain one accumulates in f32, as a reduction does.
+        operands = [arguments[function.parameters.index(x)] for x in function.ops[0].operands]
+        return [elementwise.apply(kind, operands, arguments[0].dtype, {"unrounded": True})]
+    for op in function.ops:
+        if [x.size for x in op.results] != [1]:
+            raise op.unsupported("a reducer or comparator may only work on single elements")
+        if op.role is not Role.ELEMENTWISE and op.name not in ("view", "reshape", "constant"):
+            raise op.unsupported("a reducer or comparator may only hold elementwise operations")
+    results = GraphWriter(k, function).run(function, [TileArray(x, ()) for x in arguments])
+    return [x.lanes for x in results]
 
 
-def _uncarried(tile: Tile, value: Value) -> Block:
-    lanes = Lanes(tile.to("i1") if value.dtype == BOOL else tile, value.dtype)
-    return Block(lanes, value.shape, long_axes(value.shape))
+def on_demand(
+    k: KernelBuilder, function: Graph, argument: Callable[[Value], Lanes], shape: tuple[int, int]
+) -> Callable[[Value], Tile]:
+    """Like `evaluate`, but each value is computed when first asked for, so few tiles stay alive.
+
+    `argument` gives a parameter's tile. No lane is read as a scalar, which channels would forbid.
+    """
+    writer = GraphWriter(k, function)
+
+    @cache
+    def lanes(x: Value) -> Lanes:
+        if x.op is None:
+            return argument(x)
+        operands = [*map(lanes, x.op.operands)]
+        if x.op.name == "divide" and operands[0].constant is not None and x.dtype == F32:
+            # A scalar dividend would first fill a whole tile.
+            row = k.iota(shape[1]).to("f32").minimum(0) + operands[0].tile
+            operands[0] = Lanes(row.broadcast(shape, [1]), x.dtype)
+        if x.op.name == "power" or not any(y.tile.shape for y in operands):
+            # A function of a scalar is computed on a tile, and would be read back from it.
+            operands = [y.map(lambda tile: tile.splat(shape)) for y in operands]
+        return writer.compute(x.op, [TileArray(y, ()) for y in operands]).lanes
+
+    return lambda x: lanes(x).tile.splat(shape)

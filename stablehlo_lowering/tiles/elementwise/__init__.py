@@ -9,7 +9,7 @@ from stablehlo_lowering.tiles.elementwise.lanes import (
     storage,
     widen,
 )
-from stablehlo_lowering.tiles.elementwise.reductions import evaluate, reduce
+from stablehlo_lowering.tiles.elementwise.reductions import reduce
 from stablehlo_lowering.tiles.elementwise.table import OPERATIONS, apply
 
 __all__ = [
@@ -17,7 +17,6 @@ __all__ = [
     "Lanes",
     "apply",
     "argument",
-    "evaluate",
     "exact",
     "literal",
     "narrow",

@@ -18,6 +18,7 @@ from stablehlo_lowering.ir.sizes import ceil_divide
 from stablehlo_lowering.kernels.fused.body import Body, Expression, Store, TileShape
 from stablehlo_lowering.kernels.fused.transfers import tangled_axes
 from stablehlo_lowering.tiles import Buffer, KernelBuilder, Tile, elementwise
+from stablehlo_lowering.tiles.arrays import evaluate
 from stablehlo_lowering.tiles.elementwise import Lanes
 
 Axes = tuple[Axis, ...]
@@ -388,7 +389,7 @@ class Emitter(abc.ABC):
         elements = [self.spread_over(self._evaluate(operand), axes) for operand in operands]
         if x.kind == "fold":
             arguments = [*(totals or self._initial(x, axes)), *elements]
-            results = elementwise.evaluate(self.k, x.op.regions[0], arguments)
+            results = evaluate(self.k, x.op.regions[0], arguments)
             return [y.map(lambda tile: tile.splat(self.shape(axes))) for y in results]
         (lanes,) = elements
         for at, axis in enumerate(axes):

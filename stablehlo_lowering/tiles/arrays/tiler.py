@@ -10,6 +10,7 @@ import numpy as np
 
 from stablehlo_lowering.ir import dtypes
 from stablehlo_lowering.ir.dtypes import I32, DType
+from stablehlo_lowering.ir.graph import Value
 from stablehlo_lowering.ir.sizes import round_up
 from stablehlo_lowering.tiles import Integer, KernelBuilder, Tile, elementwise
 from stablehlo_lowering.tiles.elementwise import Lanes
@@ -20,8 +21,8 @@ Axes = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Block:
-    """An array of `shape`. Its tile has only the `axes` along which it varies, in their order.
+class TileArray:
+    """An array on chip. Its tile has only the `axes` along which it varies, in their order.
 
     Along each, the tile may have spare lanes at the end, which hold anything.
     """
@@ -29,6 +30,16 @@ class Block:
     lanes: Lanes
     shape: Shape
     axes: Axes = ()
+
+    @staticmethod
+    def of(tile: Tile, value: Value) -> TileArray:
+        """The value, from a tile that has all its axes. Booleans may come as numbers."""
+        lanes = Lanes(tile.to("i1") if value.dtype == dtypes.BOOL else tile, value.dtype)
+        return TileArray(lanes, value.shape, long_axes(value.shape))
+
+    @staticmethod
+    def index(position: Tile) -> TileArray:
+        return TileArray(Lanes(position.to("i32"), I32), ())
 
     @property
     def dtype(self) -> DType:
@@ -54,8 +65,8 @@ def moved(lanes: Lanes, move: Callable[[Tile], Tile]) -> Lanes:
     return lanes if tile is lanes.tile else lanes.map(lambda _: tile)
 
 
-class Layout:
-    """Rows are padded to a multiple of `alignment` lanes, which suits every type in the kernel."""
+class Tiler:
+    """Computes on arrays. Rows are padded to a multiple of `alignment` lanes, for every type."""
 
     def __init__(self, k: KernelBuilder, alignment: int) -> None:
         self.k, self.alignment = k, alignment
@@ -67,44 +78,46 @@ class Layout:
     def tile_shape(self, shape: Shape, axes: Axes) -> Shape:
         return self.padded(shape[axis] for axis in axes)
 
-    def spread(self, block: Block, axes: Axes) -> Lanes:
-        """The block in the tile that `tile_shape` gives for `axes`. A scalar stays one."""
-        if not block.axes:
-            return block.lanes
-        shape, places = self.tile_shape(block.shape, axes), [axes.index(x) for x in block.axes]
+    def spread(self, array: TileArray, axes: Axes) -> Lanes:
+        """Repeats the array into the `tile_shape` for `axes`. A scalar stays one."""
+        if not array.axes:
+            return array.lanes
+        shape, places = self.tile_shape(array.shape, axes), [axes.index(x) for x in array.axes]
         own = tuple(shape[n] for n in places)
         own = self.padded(own) if len(own) > 1 else own
         wide = tuple(own[places.index(n)] if n in places else x for n, x in enumerate(shape))
-        return moved(block.lanes, lambda x: resized(resized(x, own).broadcast(wide, places), shape))
+        return moved(array.lanes, lambda x: resized(resized(x, own).broadcast(wide, places), shape))
 
-    def filled(self, block: Block, axes: Axes) -> Lanes:
+    def filled(self, array: TileArray, axes: Axes) -> Lanes:
         """As `spread`, but a scalar fills the tile."""
-        shape = self.tile_shape(block.shape, axes)
-        return moved(self.spread(block, axes), lambda x: x.splat(shape))
+        shape = self.tile_shape(array.shape, axes)
+        return moved(self.spread(array, axes), lambda x: x.splat(shape))
 
-    def literal(self, value: Any, dtype: DType, shape: Shape) -> Block:
-        return Block(elementwise.literal(self.k.writer, np.array(value).astype(dtype)[()]), shape)
+    def literal(self, value: Any, dtype: DType, shape: Shape) -> TileArray:
+        return TileArray(
+            elementwise.literal(self.k.writer, np.array(value).astype(dtype)[()]), shape
+        )
 
-    def count(self, shape: Shape, axis: int, start: int = 0, step: int = 1) -> Block:
+    def count(self, shape: Shape, axis: int, start: int = 0, step: int = 1) -> TileArray:
         """start + step * i, where i is the position along the axis."""
         if shape[axis] == 1:
             return self.literal(start, I32, shape)
         tile = self.k.iota(*self.tile_shape(shape, (axis,))) * step + start
-        return Block(Lanes(tile, I32), shape, (axis,))
+        return TileArray(Lanes(tile, I32), shape, (axis,))
 
     def apply(
-        self, name: str, *operands: Block | int, dtype: DType | None = None, **attrs: Any
-    ) -> Block:
+        self, name: str, *operands: TileArray | int, dtype: DType | None = None, **attrs: Any
+    ) -> TileArray:
         """An elementwise operation, which a repeated operand does not make any larger."""
-        typed = [x for x in operands if isinstance(x, Block)][-1]
-        blocks = [
-            x if isinstance(x, Block) else self.literal(x, typed.dtype, typed.shape)
+        typed = [x for x in operands if isinstance(x, TileArray)][-1]
+        arrays = [
+            x if isinstance(x, TileArray) else self.literal(x, typed.dtype, typed.shape)
             for x in operands
         ]
-        axes = tuple(sorted({axis for x in blocks for axis in x.axes}))
-        lanes = [self.spread(x, axes) for x in blocks]
+        axes = tuple(sorted({axis for x in arrays for axis in x.axes}))
+        lanes = [self.spread(x, axes) for x in arrays]
         result = elementwise.apply(name, lanes, typed.dtype if dtype is None else dtype, attrs)
-        return Block(result, typed.shape, axes if result.tile.shape else ())
+        return TileArray(result, typed.shape, axes if result.tile.shape else ())
 
     def masked(self, tile: Tile, axis: int, length: Integer, fill: Tile | float) -> Tile:
         """Replaces the lanes from `length` on."""
@@ -115,11 +128,11 @@ class Layout:
             tile, fill
         )
 
-    def reduce(self, block: Block, kind: str, reduced: Sequence[int]) -> Block:
-        shape = block.shape
-        axes = [x for x in long_axes(shape) if x in block.axes or x in reduced]
-        lanes = self.filled(block, tuple(axes))
-        identity = self.literal(dtypes.identity(kind, block.dtype), block.dtype, ()).lanes.tile
+    def reduce(self, array: TileArray, kind: str, reduced: Sequence[int]) -> TileArray:
+        shape = array.shape
+        axes = [x for x in long_axes(shape) if x in array.axes or x in reduced]
+        lanes = self.filled(array, tuple(axes))
+        identity = self.literal(dtypes.identity(kind, array.dtype), array.dtype, ()).lanes.tile
         # Leading axes go first, since whole rows combine faster, and need no mask.
         for axis in [x for x in axes if x in reduced]:
             tile, place = lanes.tile, axes.index(axis)
@@ -127,7 +140,7 @@ class Layout:
                 if len(axes) > 2:
                     tile = resized(tile, (*self.padded(tile.shape[:-1]), tile.shape[-1]))
                 tile = self.masked(tile, place, shape[axis], identity)
-            lanes = elementwise.reduce(Lanes(tile, block.dtype), kind, place)
+            lanes = elementwise.reduce(Lanes(tile, array.dtype), kind, place)
             axes.remove(axis)
         kept = [axis for axis in range(len(shape)) if axis not in reduced]
-        return Block(lanes, tuple(shape[x] for x in kept), tuple(map(kept.index, axes)))
+        return TileArray(lanes, tuple(shape[x] for x in kept), tuple(map(kept.index, axes)))
