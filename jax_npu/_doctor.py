@@ -87,6 +87,7 @@ def _last_step() -> str:
 
 
 def _sample(kind: str) -> str:
+    from stablehlo_lowering.codegen.writer import write_kernel
     from stablehlo_lowering.tiles import KernelBuilder
 
     k = KernelBuilder(_runtime.start().target())
@@ -96,7 +97,7 @@ def _sample(kind: str) -> str:
     if kind != "cube":
         tile = tile.exp()
     k.buffer("out", "f32").store(tile, 0, (32, 1))
-    return k.finish(kind).text
+    return write_kernel(k.finish(kind)).text
 
 
 def _first_kernel() -> str:

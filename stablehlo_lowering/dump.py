@@ -9,9 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from stablehlo_lowering.codegen.source import KernelSource
 from stablehlo_lowering.ir.graph import Graph
 from stablehlo_lowering.ir.verifier import verify
-from stablehlo_lowering.tiles import KernelSource
 
 _Outcome = TypeVar("_Outcome")
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from stablehlo_lowering.codegen import launches
 from stablehlo_lowering.codegen.link import link
+from stablehlo_lowering.codegen.source import KernelSource
 from stablehlo_lowering.dump import Dump
 from stablehlo_lowering.frontend.importer import import_module
 from stablehlo_lowering.frontend.partition import tidy_partitioned
@@ -40,7 +41,6 @@ from stablehlo_lowering.schedule.rematerialise import rematerialise
 from stablehlo_lowering.schedule.tiling import choose_tiles
 from stablehlo_lowering.schedule.work import Plan, Work
 from stablehlo_lowering.target import Target
-from stablehlo_lowering.tiles import KernelSource
 from stablehlo_lowering.toolchain import BufferOverflow, CompilerFailure, KernelCompiler
 
 

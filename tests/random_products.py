@@ -14,6 +14,7 @@ import ml_dtypes
 import numpy as np
 
 import ascend_simulator
+from stablehlo_lowering.codegen.writer import write_kernel
 from stablehlo_lowering.program import Scalar
 from stablehlo_lowering.target import Target
 from stablehlo_lowering.tiles import KernelBuilder
@@ -38,10 +39,11 @@ def compiler():
 
 def run(k, arrays):
     """Runs a finished builder on `arrays`, a mapping from its buffers' keys."""
-    kernel = compiler().submit(k.finish("example").text).result()
+    code = k.finish("example")
+    kernel = compiler().submit(write_kernel(code).text).result()
     arguments = [
-        np.dtype(f"u{x.size}").type(x.bits) if isinstance(x, Scalar) else arrays[x]
-        for x in k.arguments
+        np.dtype(f"u{x.size}").type(x.bits) if isinstance(x, Scalar) else arrays[x.key]
+        for x in code.arguments
     ]
     launch_compiled(kernel, *arguments, blocks=k.block_count)
     return kernel

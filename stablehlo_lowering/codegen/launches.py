@@ -6,13 +6,16 @@ import logging
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 
+from stablehlo_lowering.codegen.source import KernelSource
+from stablehlo_lowering.codegen.writer import write_kernel
+from stablehlo_lowering.ir.kernel import Array
 from stablehlo_lowering.ir.sizes import ceil_power
 from stablehlo_lowering.kernels.fused import emitters
 from stablehlo_lowering.kernels.fused.tiling import best_tile
 from stablehlo_lowering.schedule.batching import Likeness
 from stablehlo_lowering.schedule.work import Batch, Compute, Plan, Work
 from stablehlo_lowering.target import Target
-from stablehlo_lowering.tiles import KernelBuilder, KernelSource, elementwise
+from stablehlo_lowering.tiles import KernelBuilder, elementwise
 
 logger = logging.getLogger(__name__)
 
@@ -108,7 +111,9 @@ def _write(work: Compute, target: Target, config: Config) -> KernelCall:
     if config.buffer_bytes == whole and constant_bytes > whole // 4:
         config = replace(config, buffer_bytes=max(whole - constant_bytes, whole // 4))
         k, kind = _build(work, target, config)
-    return KernelCall(k.finish(kind), tuple(k.arguments), k.block_count, config)
+    code = k.finish(kind)
+    arguments = tuple(x.key if isinstance(x, Array) else x for x in code.arguments)
+    return KernelCall(write_kernel(code), arguments, code.blocks, config)
 
 
 def _build(work: Compute, target: Target, config: Config) -> tuple[KernelBuilder, str]:

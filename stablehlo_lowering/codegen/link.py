@@ -8,6 +8,7 @@ from typing import Any
 
 from stablehlo_lowering import program
 from stablehlo_lowering.codegen.launches import Calls, kernel_sources
+from stablehlo_lowering.codegen.source import KernelSource
 from stablehlo_lowering.ir.addressing.domain import row_major_strides
 from stablehlo_lowering.ir.addressing.strided import dense_part
 from stablehlo_lowering.ir.graph import Value
@@ -25,7 +26,6 @@ from stablehlo_lowering.schedule.work import (
     Work,
     label_of,
 )
-from stablehlo_lowering.tiles import KernelSource
 
 
 def link(

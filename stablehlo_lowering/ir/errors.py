@@ -11,3 +11,7 @@ class LimitError(Exception):
 
 class OptionError(Exception):
     """A compiler option is one that XLA does not know, or has a value that it cannot take."""
+
+
+class InvalidKernel(Exception):
+    """A kernel's code breaks a rule of the kernel IR, which is a fault of this compiler."""

@@ -6,21 +6,22 @@ import contextlib
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
+from stablehlo_lowering.ir.kernel import Array, Instruction, KernelCode
+from stablehlo_lowering.ir.kernel.elements import Element, element_bytes
+from stablehlo_lowering.ir.kernel.verifier import verify_kernel
 from stablehlo_lowering.ir.sizes import ceil_divide
 from stablehlo_lowering.program import Counter, Scalar
 from stablehlo_lowering.target import Target
 from stablehlo_lowering.tiles import loops, products
 from stablehlo_lowering.tiles import tile as tiles
 from stablehlo_lowering.tiles.channels import Channel, Slots
-from stablehlo_lowering.tiles.elements import Element, element_bytes
 from stablehlo_lowering.tiles.memory import Buffer
-from stablehlo_lowering.tiles.source import KernelSource
+from stablehlo_lowering.tiles.recorder import Recorder
 from stablehlo_lowering.tiles.tile import Integer, Tile
-from stablehlo_lowering.tiles.writer import Writer
 
 
 class KernelBuilder:
-    """Collects a kernel's text, and beside it the values of its arguments for one launch.
+    """Records a kernel's instructions, and the values of its arguments for one launch.
 
     Whatever passes through `argument` or `size` stays out of the text, so launches that differ
     only in such values share a compiled kernel. Size tiles to `target.buffer_bytes`: if they
@@ -29,38 +30,37 @@ class KernelBuilder:
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.writer = Writer()
-        self.arguments: list[Hashable] = []
+        self.writer = Recorder()
         self.block_count = 1
-        self.block = Tile(self.writer, "%block", "index", (), 0)
-        self.blocks = Tile(self.writer, "%blocks", "index", (), 0)
-        self._parameters: list[str] = []
+        self.take_turns = False  # See `KernelCode`.
+        self.block = tiles.define(self.writer, "block", (), "index", ())
+        self.blocks = tiles.define(self.writer, "blocks", (), "index", ())
+        self._arguments: list[Tile] = []
         self._buffers: dict[tuple[Hashable, Element], Buffer] = {}
         self._flags = iter(range(0, 10, 2))  # Channels take two each of the 11 that are documented.
 
-    def _parameter(self, type_: str, argument: Hashable) -> str:
-        self._parameters.append(type_)
-        self.arguments.append(argument)
-        return f"%a{len(self.arguments) - 1}"
+    def _argument(self, element: Element, value: Array | Scalar | Counter) -> Tile:
+        self._arguments.append(argument := Tile(self.writer, element, (), 0))
+        argument.source = Instruction("argument", (), (argument,), {"value": value})
+        return argument
 
-    def buffer(self, key: Hashable, element: Element) -> Buffer:
-        """The device memory that the caller knows as `key`.
+    def buffer(self, key: Hashable, element: Element, size: int = 0) -> Buffer:
+        """The array that the caller knows as `key`. Its `size` in bytes is for the cost model.
 
         One key is one argument, since the vendor compiler assumes that arguments never overlap.
         """
         if (key, element) not in self._buffers:
-            self._buffers[key, element] = self._new_buffer(key, element)
+            self._buffers[key, element] = self._new_buffer(Array(key, size), element)
         return self._buffers[key, element]
 
-    def _new_buffer(self, key: Hashable, element: Element) -> Buffer:
-        return Buffer(self.writer, self._parameter(f"memref<?x{element}>", key), element)
+    def _new_buffer(self, array: Array, element: Element) -> Buffer:
+        return Buffer(self.writer, self._argument(element, array), array)
 
     def argument(self, value: float, element: Element) -> Tile:
         """A scalar of f32, i32 or i64 that is passed at launch."""
         size = element_bytes(element)
         bits = struct.unpack("I", struct.pack("f", value))[0] if element == "f32" else int(value)
-        scalar = Scalar(8 if size == 8 else 4, bits % (1 << 8 * size))
-        return Tile(self.writer, self._parameter(element, scalar), element, (), 0)
+        return self._argument(element, Scalar(8 if size == 8 else 4, bits % (1 << 8 * size)))
 
     def size(self, value: int) -> Tile:
         """A length, stride or offset that is passed at launch."""
@@ -68,7 +68,7 @@ class KernelBuilder:
 
     def counter(self, depth: int) -> Tile:
         """The iteration of a counted loop around the launch."""
-        return Tile(self.writer, self._parameter("i64", Counter(depth)), "i64", (), 0)
+        return self._argument("i64", Counter(depth))
 
     def constant(self, value: float, element: Element) -> Tile:
         return tiles.constant(self.writer, value, element)
@@ -94,8 +94,9 @@ class KernelBuilder:
     @contextlib.contextmanager
     def when(self, condition: Tile) -> Iterator[None]:
         """Runs the enclosed loads and stores only if the scalar `condition` holds."""
-        with self.writer.block(f"scf.if {condition.name} {{"):
+        with self.writer.region() as region:
             yield
+        self.writer.add("when", (condition,), region=region)
 
     def tabulate(
         self,
@@ -141,14 +142,10 @@ class KernelBuilder:
         A buffer must hold `CHANNEL_DEPTH` tiles for every block. The cube sends only products, and
         uses what it receives only as factors.
         """
-        keys = {buffer: key for (key, _), buffer in self._buffers.items()}
-        slots = [Slots(x, self._new_buffer(keys[x], x.element), shape) for x, shape in tiles]
+        slots = [Slots(x, self._new_buffer(x.array, x.element), shape) for x, shape in tiles]
         channel = Channel(self.block, slots, from_cube, flag=next(self._flags))
         with channel.opened():
             yield channel
-        if any("tensor.extract " in line for line in self.writer.lines):
-            # The vendor compiler would pass that lane to the cube too, over the channels' flags.
-            raise TypeError("a kernel with channels cannot read a lane of a tile as a scalar")
 
     @property
     def cores(self) -> int:
@@ -157,11 +154,12 @@ class KernelBuilder:
 
     def spread(self, tasks: int, body: Callable[[Tile], None]) -> None:
         """Runs `body(task)` for each of `tasks`, giving every core a run of them."""
-        position, length = len(self.arguments), self.size(0)
-        first = self.block * length
+        given = self.argument(0, "i64")  # It depends on `cores`, and so on the body.
+        first = self.block * (length := given.to("index"))
         self.loop(first, (first + length).minimum(self.size(tasks)), body)
         share = ceil_divide(tasks, self.cores)
-        self.arguments[position] = Scalar(8, share)
+        assert given.source is not None
+        given.source.attrs["value"] = Scalar(8, share)
         self.block_count = ceil_divide(tasks, share)
 
     def deal(self, tasks: int, body: Callable[[Tile], None]) -> None:
@@ -169,13 +167,11 @@ class KernelBuilder:
         self.loop(self.block, self.size(tasks), body, step=self.blocks)
         self.block_count = min(tasks, self.cores)
 
-    def finish(self, kind: str) -> KernelSource:
-        lines = products.revised_lines(self.writer) if self.writer.uses_cube else self.writer.lines
-        body = "\n".join(f"  {line}" for line in lines)
-        return KernelSource(
-            kind,
-            tuple(self._parameters),
-            tuple(self.writer.declarations),
-            body,
-            uses_cube=self.writer.uses_cube,
-        )
+    def finish(self, name: str) -> KernelCode:
+        body, uses_cube = self.writer.regions[0], self.writer.uses_cube
+        body.parameters = self._arguments
+        if uses_cube:
+            products.pad_cut_factors(body)
+        code = KernelCode(name, body, self.block_count, uses_cube, self.take_turns)
+        verify_kernel(code)
+        return code

@@ -10,8 +10,8 @@ from stablehlo_lowering.ir.dtypes import DType
 from stablehlo_lowering.ir.graph import Graph
 from stablehlo_lowering.tiles import Integer, KernelBuilder, Tile, elementwise
 from stablehlo_lowering.tiles.arrays import evaluate
-from stablehlo_lowering.tiles.elements import IN_PLACE
 from stablehlo_lowering.tiles.elementwise import Lanes
+from stablehlo_lowering.tiles.tile import IN_PLACE
 
 
 def unpack(stored: Tile, dtype: DType) -> Tile:
@@ -37,7 +37,7 @@ def combine_into(
     kind, dtype = ops.reduction_kind(body), body.results[0].dtype
     is_native = tiles[0].element == "f32" or dtype == dtypes.I32
     if news[0].shape and kind in IN_PLACE and is_native:
-        return [tiles[0].combined(row, kind, news[0])]
+        return [tiles[0].updated(row, news[0], kind)]
     results = combine(k, body, [*(x[row] for x in tiles), *news])
     return [x.updated(row, y) for x, y in zip(tiles, results, strict=True)]
 

@@ -46,33 +46,30 @@ class Channel:
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
         for _ in range(CHANNEL_DEPTH):
-            self._signal("set", by_sender=False, flag=self.flag + 1)
+            self._flag("signal", by_sender=False, flag=self.flag + 1)
         yield
         for _ in range(CHANNEL_DEPTH):  # A kernel must leave its counters at 0.
-            self._signal("wait", by_sender=True, flag=self.flag + 1)
+            self._flag("await", by_sender=True, flag=self.flag + 1)
 
     def send(self, number: Tile, tiles: Iterable[Tile]) -> None:
         """Converts tiles to their slots' type. Those from a generator can share on-chip memory."""
         for position, (slots, tile) in enumerate(zip(self.slots, tiles, strict=True)):
             if position == 0:
-                self._signal("wait", by_sender=True, flag=self.flag + 1)
+                self._flag("await", by_sender=True, flag=self.flag + 1)
             slots.written.store(
                 tile.to(slots.written.element), self._offset(slots, number), (slots.shape[1], 1)
             )
-        self._signal("set", by_sender=True, flag=self.flag)
+        self._flag("signal", by_sender=True, flag=self.flag)
 
     def receive(self, number: Tile) -> list[Tile]:
-        self._signal("wait", by_sender=False, flag=self.flag)
+        self._flag("await", by_sender=False, flag=self.flag)
         tiles = [x.read.load(self._offset(x, number), x.shape, (x.shape[1], 1)) for x in self.slots]
-        self._signal("set", by_sender=False, flag=self.flag + 1)
+        self._flag("signal", by_sender=False, flag=self.flag + 1)
         return tiles
 
     def _offset(self, slots: Slots, number: Tile) -> Tile:
         return (self.block * CHANNEL_DEPTH + number % CHANNEL_DEPTH) * math.prod(slots.shape)
 
-    def _signal(self, verb: str, by_sender: bool, flag: int) -> None:
-        core = "CUBE" if by_sender == self.from_cube else "VECTOR"
+    def _flag(self, verb: str, by_sender: bool, flag: int) -> None:
         pipe = "MTE2" if flag != self.flag else "FIX" if self.from_cube else "MTE3"
-        self.block.writer.statement(
-            f"hivm.hir.sync_block_{verb}[<{core}>, <PIPE_{pipe}>, <PIPE_S>] flag = {flag}"
-        )
+        self.block.writer.add(verb, (), on_cube=by_sender == self.from_cube, pipe=pipe, flag=flag)

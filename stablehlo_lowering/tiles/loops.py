@@ -2,74 +2,65 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 
-from stablehlo_lowering.tiles.elements import Element
+from stablehlo_lowering.ir.kernel import Region
+from stablehlo_lowering.ir.kernel.elements import Element
+from stablehlo_lowering.tiles.recorder import Recorder
 from stablehlo_lowering.tiles.tile import Integer, Tile, constant, empty, opaque_one
-from stablehlo_lowering.tiles.writer import Writer
-
-_NAME = re.compile(r"%\w+")
 
 
-def as_index(writer: Writer, value: Integer) -> Tile:
+def as_index(writer: Recorder, value: Integer) -> Tile:
     return constant(writer, value, "index") if isinstance(value, int) else value.to("index")
 
 
 def loop(
-    writer: Writer,
+    writer: Recorder,
     bounds: tuple[Integer, Integer, Integer],
     body: Callable[..., Sequence[Tile] | None],
     carries: Sequence[Tile],
 ) -> list[Tile]:
     """See `KernelBuilder.loop`."""
     start, stop, step = (as_index(writer, x) for x in bounds)
-    inner = writer.depth + 1
-    counter = Tile(writer, writer.fresh(), "index", (), inner)
-    values = [Tile(writer, writer.fresh(), x.element, x.shape, inner) for x in carries]
-    results = [Tile(writer, writer.fresh(), x.element, x.shape, writer.depth) for x in carries]
-    types = ", ".join(x.type for x in carries)
-
-    def header(name: str, start: Tile, stop: Tile) -> str:
-        text = f"scf.for {name} = {start.name} to {stop.name} step {step.name}"
-        if not carries:
-            return f"{text} {{"
-        initial = ", ".join(f"{v.name} = {x.name}" for v, x in zip(values, carries, strict=True))
-        return f"{', '.join(x.name for x in results)} = {text} iter_args({initial}) -> ({types}) {{"
-
-    with writer.block(header(counter.name, start, stop)) as block:
+    if isinstance(bounds[1], Tile) and bounds[1].likely_value is not None:
+        stop.likely(bounds[1].likely_value)
+    with writer.region() as region:
+        counter = Tile(writer, "index", (), writer.depth)
+        values = [Tile(writer, x.element, x.shape, writer.depth) for x in carries]
+        region.parameters = [counter, *values]
         updated = body(counter, *values) or ()
-        if carries:
-            yielded = [x.like(y).splat(x.shape) for x, y in zip(carries, updated, strict=True)]
-            if start.known is None or stop.known is None or start.known >= stop.known:
-                yielded = _made_in_the_loop(yielded, block.lines, counter, values)
-            writer.statement(f"scf.yield {', '.join(x.name for x in yielded)} : {types}")
+        yielded = [x.like(y).splat(x.shape) for x, y in zip(carries, updated, strict=bool(carries))]
+        if carries and (start.known is None or stop.known is None or start.known >= stop.known):
+            yielded = _made_in_the_loop(yielded, region, counter)
+        region.results = yielded
         # The vendor compiler overlaps the cube's trips with the vector cores' two at a time, and
         # for those it halves the stop but not the start.
-        if start.known != 0 and any("linalg.matmul" in line for line in block.lines):
-            done = writer.fresh()
-            block.header = header(done, as_index(writer, 0), stop - start)
-            block.lines.insert(0, f"{counter.name} = arith.addi {done}, {start.name} : index")
+        if (
+            writer.uses_cube
+            and start.known != 0
+            and any(x.name == "product" for x in region.walk())
+        ):
+            done = Tile(writer, "index", (), writer.depth)
+            region.parameters = [done, *values]
+            writer.add("add", (done, start), (counter,))
+            region.instructions.insert(0, region.instructions.pop())
+            start, stop = as_index(writer, 0), stop - start
+    results = [Tile(writer, x.element, x.shape, writer.depth) for x in carries]
+    writer.add("loop", (start, stop, step, *carries), results, region=region)
     return results
 
 
-def _made_in_the_loop(
-    yielded: Sequence[Tile], lines: Sequence[str], counter: Tile, carries: Sequence[Tile]
-) -> list[Tile]:
+def _made_in_the_loop(yielded: Sequence[Tile], body: Region, counter: Tile) -> list[Tile]:
     """Makes each tile depend on the trip.
 
     If a loop yields a tile from outside it, or one equal to that, newer compilers take the tile for
     the loop's result even when there are no trips.
     """
-    varying = {x.name for x in (counter, *carries)}
-    for line in lines:
-        results, _, operation = line.partition(" = ")
-        is_opaque = operation.startswith(("memref.alloc", "scf.for"))  # Later lines fill these.
-        if is_opaque or varying.intersection(_NAME.findall(operation)):
-            varying.update(_NAME.findall(results))
-    return [
-        x.recomputed(_one_of(counter)) if x.shape and x.name not in varying else x for x in yielded
-    ]
+    varying = set(body.parameters)
+    for x in body.instructions:
+        if x.name == "load" or x.region is not None or not varying.isdisjoint(x.operands):
+            varying.update(x.results)
+    return [x.recomputed(_one_of(counter)) if x.shape and x not in varying else x for x in yielded]
 
 
 def _one_of(counter: Tile) -> Tile:
@@ -95,7 +86,7 @@ def unshared(tiles: Sequence[Tile], counter: Tile | None = None) -> list[Tile]:
 
 
 def tabulate(
-    writer: Writer,
+    writer: Recorder,
     shape: tuple[int, ...],
     element: Element,
     lane: Callable[..., Tile],

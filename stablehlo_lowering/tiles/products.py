@@ -20,21 +20,20 @@ cores, and passes tiles between them through device memory.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 
+from stablehlo_lowering.ir.kernel import Region
+from stablehlo_lowering.ir.kernel.elements import SUM_TYPES, Element
 from stablehlo_lowering.tiles import loops
-from stablehlo_lowering.tiles.elements import Element
-from stablehlo_lowering.tiles.tile import Integer, Tile, constant, iota
-from stablehlo_lowering.tiles.writer import Writer
-
-SUM_TYPES: dict[Element, Element] = {"f16": "f32", "bf16": "f32", "f32": "f32", "i8": "i32"}
+from stablehlo_lowering.tiles.recorder import Recorder
+from stablehlo_lowering.tiles.tile import Integer, Tile, constant, define, iota
 
 Factors = Callable[[Tile], Sequence[tuple[Tile, Tile]]]
 
 
 def dot(left: Tile, right: Tile, hf32: bool) -> Tile:
     """See `KernelBuilder.dot`."""
-    _check(left, right)
     left, right = _readable(left, right)
     product = _multiply(left, right, _zeros(left.writer, *_result_of(left, right)), hf32)
     # The cube skips a load's padding, and leaves those lanes as they were.
@@ -48,7 +47,7 @@ def dot(left: Tile, right: Tile, hf32: bool) -> Tile:
 
 
 def sum_of_dots(
-    writer: Writer,
+    writer: Recorder,
     bounds: tuple[Integer, Integer, Integer],
     factors: Factors,
     hf32: bool,
@@ -61,10 +60,8 @@ def sum_of_dots(
     """
     start, stop, step = bounds
     first, last = (loops.as_index(writer, x) for x in (start, stop))
-    with writer.rehearsal():
-        pairs = factors(Tile(writer, writer.fresh(), "index", (), writer.depth))
-    for pair in pairs:
-        _check(*pair)
+    with writer.region():  # It is dropped, once it has shown the factors' types.
+        pairs = factors(Tile(writer, "index", (), writer.depth))
     zeros = [_zeros(writer, *_result_of(*pair)) for pair in pairs]
     is_entered = isinstance(start, int) and isinstance(stop, int) and start < stop
 
@@ -80,52 +77,27 @@ def sum_of_dots(
     return sums if is_entered or at_least_once else [(first < last).select(x, 0) for x in sums]
 
 
-def revised_lines(writer: Writer) -> Iterator[str]:
-    """A kernel's lines, with the changes that its products ask of the loads before them."""
-    paddings = _paddings(writer)
-    for line in writer.lines:
-        statement = line.lstrip()
-        revised = writer.cube_spellings.get(statement, [statement])
-        for new in *revised, *paddings.get(statement.split()[0], ()):
-            yield line.removesuffix(statement) + new
-
-
-def _paddings(writer: Writer) -> dict[str, list[str]]:
-    """What must follow each name's definition, so that factors whose depth is cut end in zeros.
+def pad_cut_factors(body: Region) -> None:
+    """Makes the factors whose depth is cut end in zeros, once all products are known.
 
     Newer compilers sum a tile's whole depth. A mark lets them stop at the extent and skip the fill,
     as older ones do. But they skip it for every product of that load, and stop short only in one.
     """
-    paddings = {}
-    for loads in writer.unpadded_factors:
-        is_marked = len(loads) == 2 and all(writer.factor_uses[x] == 1 for x in loads)
-        for memref, tensor, shape in loads:
-            element = shape.rpartition("x")[2]
-            paddings[memref] = [
-                f"{memref}_zero = arith.constant {'0' if element == 'i8' else '0.0'} : {element}",
-                f"linalg.fill ins({memref}_zero : {element}) outs({memref} : memref<{shape}>)",
-            ]
-            if is_marked:
-                paddings[tensor] = [
-                    f"annotation.mark {tensor} {{dot_pad_only_k}} : tensor<{shape}>"
-                ]
-    return paddings
-
-
-def _check(left: Tile, right: Tile) -> None:
-    if len(left.shape) != 2 or len(right.shape) != 2 or left.shape[1] != right.shape[0]:
-        raise TypeError(f"cannot multiply {left.type} by {right.type} as matrices")
-    if left.element != right.element or left.element not in SUM_TYPES:
-        raise TypeError(
-            f"the cube takes two tiles of f16, bf16, f32 or i8, not {left.type} by {right.type}"
-        )
+    pairs = [x.operands[:2] for x in body.walk() if x.name == "product"]
+    uses = Counter(x.load.instruction for pair in pairs for x in pair if x.load)
+    for pair in pairs:
+        if are_cut_alike(*pair) and _is_cut(pair[0], 1):
+            loads = [x.load.instruction for x in pair if x.load.pad is None]
+            for load in loads:
+                load.attrs["ends_in_zeros"] = True
+                load.attrs["is_cut_short"] = len(loads) == 2 and all(uses[x] == 1 for x in loads)
 
 
 def _result_of(left: Tile, right: Tile) -> tuple[tuple[int, int], Element]:
-    return (left.shape[0], right.shape[1]), SUM_TYPES[left.element]
+    return (left.shape[0], right.shape[1]), SUM_TYPES.get(left.element, left.element)
 
 
-def _zeros(writer: Writer, shape: tuple[int, int], element: Element) -> Tile:
+def _zeros(writer: Recorder, shape: tuple[int, int], element: Element) -> Tile:
     return constant(writer, 0, element).splat(shape)
 
 
@@ -133,11 +105,7 @@ def are_cut_alike(left: Tile, right: Tile) -> bool:
     """Whether both factors are loads, with one length and extent along the contracted axis."""
     if not (left.load and right.load) or left.shape[1] != right.shape[0]:
         return False
-    return _is_same(left.load.extent[1], right.load.extent[0])
-
-
-def _is_same(a: Integer, b: Integer) -> bool:
-    return a.name == b.name if isinstance(a, Tile) and isinstance(b, Tile) else a == b
+    return left.load.extent[1] == right.load.extent[0]
 
 
 def _is_cut(factor: Tile, axis: int) -> bool:
@@ -171,17 +139,8 @@ def _readable(left: Tile, right: Tile, masks_result: bool = True) -> tuple[Tile,
 
 
 def _multiply(left: Tile, right: Tile, start: Tile, hf32: bool) -> Tile:
-    writer = left.writer
-    writer.uses_cube = True
-    loads = [x.load for x in (left, right) if x.load]
-    writer.factor_uses.update(x.allocation for x in loads)
-    if are_cut_alike(left, right) and _is_cut(left, 1):
-        writer.unpadded_factors.append([x.allocation for x in loads if x.pad is None])
-    precision = ' {input_precision = "hf32"}' if hf32 and left.element == "f32" else ""
-    name = writer.define(
-        f"linalg.matmul{precision} ins({left.name}, {right.name} : {left.type}, {right.type})"
-        f" outs({start.name} : {start.type}) -> {start.type}"
-    )
-    product = Tile(writer, name, start.element, start.shape, writer.depth)
+    left.writer.uses_cube = True
+    operands, hf32 = (left, right, start), hf32 and left.element == "f32"
+    product = define(left.writer, "product", operands, start.element, start.shape, hf32=hf32)
     product.is_computed = True
     return product

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from stablehlo_lowering.ir.kernel.elements import Element
 from stablehlo_lowering.target import Target
-from stablehlo_lowering.target.chips import SORT_RUN
 from stablehlo_lowering.tiles.loops import loop
 from stablehlo_lowering.tiles.tile import Tile, constant, empty
 
@@ -15,28 +15,22 @@ def descending_order(scores: Tile) -> Tile:
 
     The order of NaN, -0 and subnormal numbers is unknown. This takes six more tiles of the buffer.
     """
-    if scores.element != "f32" or scores.shape[-1] % SORT_RUN:
-        raise TypeError(f"sorting is not sound on {scores.type}")
-    results = [empty(scores.writer, scores.shape, element) for element in ("f32", "i32")]
-    operation = f"vsort ins({scores.name} : {scores.type})"
-    return _fill(results, operation, f"descending = true sort_axis = {len(scores.shape) - 1}")[1]
+    return _two_results("sort", [scores], ("i32", scores.shape))[1]
 
 
 def compress(tile: Tile, mask: Tile, target: Target) -> tuple[Tile, Tile]:
     """A 1-D tile that starts with the lanes that `mask` picks, in order, and their number."""
     writer = tile.writer
-    kept = empty(writer, tile.shape, tile.element)
     if "compress" in target.disabled:
         picks = mask.to("i32")
 
         def visit(lane: Tile, kept: Tile, count: Tile) -> list[Tile]:
             return [kept.updated(count, tile[lane]), count + picks[lane].to("index")]
 
-        zero = constant(writer, 0, "index")
+        kept, zero = empty(writer, tile.shape, tile.element), constant(writer, 0, "index")
         kept, count = loop(writer, (0, tile.shape[0], 1), visit, [kept, zero])
         return kept, count
-    operation = f"vgathermask ins({tile.name} : {tile.type}) mask({mask.name} : {mask.type})"
-    kept, counts = _fill([kept, empty(writer, (1,), "i64")], operation)
+    kept, counts = _two_results("compress", [tile, mask], ("i64", (1,)))
     return kept, counts[0].to("index")
 
 
@@ -45,12 +39,11 @@ def is_below(x: Tile, limit: Tile) -> Tile:
     return x.minimum(limit.to("i32") - 1).eq(x)
 
 
-def _fill(results: Sequence[Tile], operation: str, attributes: str = "") -> Sequence[Tile]:
-    """Runs an operation that only the vendor's lower dialect has, into these empty tiles."""
-    writer, types = results[0].writer, ", ".join(x.type for x in results)
-    outs = f"outs({', '.join(x.name for x in results)} : {types})"
-    for result in results:
-        result.name = writer.fresh()
-    names = ", ".join(x.name for x in results)
-    writer.statement(f"{names} = hivm.hir.{operation} {outs} {attributes} -> {types}")
+def _two_results(
+    name: str, operands: Sequence[Tile], second: tuple[Element, tuple[int, ...]]
+) -> list[Tile]:
+    """The first result has the first operand's type."""
+    writer, first = operands[0].writer, (operands[0].element, operands[0].shape)
+    results = [Tile(writer, *type_, writer.depth) for type_ in (first, second)]
+    writer.add(name, operands, results)
     return results

@@ -4,11 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from stablehlo_lowering.tiles.tile import Tile, empty, shaped
-
-
-def _box(starts: Sequence[int], shape: Sequence[int]) -> str:
-    return f"{list(starts)} {list(shape)} {[1] * len(shape)}"
+from stablehlo_lowering.tiles.tile import Integer, Tile, define, empty
 
 
 def part(tile: Tile, starts: Sequence[int], shape: tuple[int, ...]) -> Tile:
@@ -16,9 +12,7 @@ def part(tile: Tile, starts: Sequence[int], shape: tuple[int, ...]) -> Tile:
         return tile
     if tile.element == "i1":  # Masks are packed, so lanes have no address.
         return part(tile.to("f32"), starts, shape).ne(0)
-    writer, types = tile.writer, f"{tile.type} to {shaped('tensor', shape, tile.element)}"
-    name = writer.define(f"tensor.extract_slice {tile.name}{_box(starts, shape)} : {types}")
-    box = Tile(writer, name, tile.element, shape, writer.depth)
+    box = define(tile.writer, "slice", (tile, *starts), tile.element, shape)
     # The vendor compiler loops over a fourth axis that it cannot merge, and then walks off the end
     # of an operand that is repeated along it. A dense copy's axes merge.
     return box.recomputed() if len(shape) > 2 and shape[1:] != tile.shape[1:] else box
@@ -27,9 +21,8 @@ def part(tile: Tile, starts: Sequence[int], shape: tuple[int, ...]) -> Tile:
 def with_part(tile: Tile, starts: Sequence[int], piece: Tile) -> Tile:
     if tile.element == "i1":
         return with_part(tile.to("f32"), starts, piece.to("f32")).ne(0)
-    writer, where = tile.writer, f"{_box(starts, piece.shape)} : {piece.type} into {tile.type}"
-    name = writer.define(f"tensor.insert_slice {piece.name} into {tile.name}{where}")
-    return Tile(writer, name, tile.element, tile.shape, writer.depth)
+    operands: list[Integer] = [tile, piece, *starts]
+    return define(tile.writer, "set_slice", operands, tile.element, tile.shape, kind=None)
 
 
 def resized(tile: Tile, shape: tuple[int, ...]) -> Tile:
@@ -41,3 +34,18 @@ def resized(tile: Tile, shape: tuple[int, ...]) -> Tile:
     if kept.shape == shape:
         return kept
     return with_part(empty(tile.writer, shape, tile.element), corner, kept)
+
+
+def split_columns(tile: Tile, count: int) -> list[Tile]:
+    """Cuts a tile's rows into equal parts."""
+    *rows, width = shape = (*tile.shape[:-1], tile.shape[-1] // count)
+    corners = ([*[0] * len(rows), n * width] for n in range(count))
+    return [define(tile.writer, "slice", (tile, *x), tile.element, shape) for x in corners]
+
+
+def join_columns(parts: Sequence[Tile]) -> Tile:
+    *rows, width = parts[0].shape
+    whole = empty(parts[0].writer, (*rows, width * len(parts)), parts[0].element)
+    for n, piece in enumerate(parts):
+        whole = with_part(whole, [*[0] * len(rows), n * width], piece)
+    return whole

@@ -18,13 +18,13 @@ import numpy as np
 
 from stablehlo_lowering.ir import dtypes
 from stablehlo_lowering.ir.graph import Graph, Value
+from stablehlo_lowering.ir.kernel.elements import Reduction
 from stablehlo_lowering.ir.sizes import round_up
 from stablehlo_lowering.kernels.attention.sweep import SHORTEST_STEP, Strides, Sweep, SweptProduct
 from stablehlo_lowering.target.chips import CUBE_SIDE
 from stablehlo_lowering.tiles import Buffer, Integer, KernelBuilder, Tile, elementwise
 from stablehlo_lowering.tiles.arrays import on_demand
 from stablehlo_lowering.tiles.channels import CHANNEL_DEPTH, Channel
-from stablehlo_lowering.tiles.elements import Reduction
 from stablehlo_lowering.tiles.elementwise import Lanes
 
 _LOWEST = float(np.finfo(np.float32).min)

@@ -21,9 +21,6 @@ from stablehlo_lowering.tiles.elementwise import Lanes
 from stablehlo_lowering.tiles.loops import unshared
 
 _LONGEST_LITERAL = 64
-# Huawei's compiler would overlap the cube's next trip of a loop with the vector cores' present one.
-# That goes wrong around shuffles, device memory, loop bounds, and products that feed the next trip.
-_TRIPS_IN_TURN = "--set-workspace-multibuffer=1"
 
 
 class GraphWriter:
@@ -39,7 +36,9 @@ class GraphWriter:
         if any(op.name == "product" for op in every):
             # The cube reads past the end of a transposed factor with narrower rows.
             alignment = max(alignment, CUBE_SIDE)
-            k.writer.declarations.append(f"// flag: {_TRIPS_IN_TURN}")
+            # Overlapping the cube's next trip of a loop with the vector cores' present one goes
+            # wrong around shuffles, device memory, loop bounds, and products that feed the next.
+            k.take_turns = True
             counts = Counter(op["buffer"] for op in accesses if op.effect)
             self._revisited = {buffer for buffer, count in counts.items() if count > 1}
         self._tiler, self._k, self._buffers = Tiler(k, alignment), k, buffers

@@ -18,8 +18,8 @@ from stablehlo_lowering.ir.dtypes import DType
 from stablehlo_lowering.tiles import Element, Integer, KernelBuilder, Tile
 from stablehlo_lowering.tiles.elementwise import minifloat
 from stablehlo_lowering.tiles.loops import tabulate
+from stablehlo_lowering.tiles.recorder import Recorder
 from stablehlo_lowering.tiles.tile import constant
-from stablehlo_lowering.tiles.writer import Writer
 
 _FLOATS: dict[DType, Element] = {dtypes.F16: "f16", dtypes.BF16: "bf16", dtypes.F32: "f32"}
 _INTEGERS: dict[int, Element] = {1: "i8", 2: "i16", 4: "i32", 8: "i64"}
@@ -128,7 +128,7 @@ def zero_extended(lanes: Lanes) -> Tile:
     return lanes.tile & (1 << bits) - 1
 
 
-def literal(writer: Writer, value: Any) -> Lanes:
+def literal(writer: Recorder, value: Any) -> Lanes:
     """A NumPy scalar, written into the kernel's text."""
     tile = constant(writer, _number(value), compute_element(value.dtype))
     stored = constant(writer, float(value), "f16") if value.dtype == dtypes.F16 else None

@@ -3,7 +3,7 @@
 from typing import cast
 
 from stablehlo_lowering.ir.dtypes import BOOL, F64
-from stablehlo_lowering.tiles.elements import Reduction
+from stablehlo_lowering.ir.kernel.elements import Reduction
 from stablehlo_lowering.tiles.elementwise import ordering
 from stablehlo_lowering.tiles.elementwise.float64 import operations as float64
 from stablehlo_lowering.tiles.elementwise.lanes import Lanes

@@ -94,7 +94,7 @@ def test_generated_kernels_read_no_lanes(name):
         k, graph = KernelBuilder(Target.of("Ascend910B4", 40)), trace(term, [Type((), F32)])
         inputs = {graph.parameters[0]: k.iota(32).to("f32")}
         _evaluator(k, inputs, set(), (32, 32))(graph.results[0])
-        assert not [line for line in k.writer.lines if "tensor.extract " in line]
+        assert "lane" not in {x.name for x in k.finish("terms").body.walk()}
 
 
 def test_a_soft_cap_takes_three_sweeps_that_skip_hidden_tiles():

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from stablehlo_lowering.codegen.writer import write_kernel
+from stablehlo_lowering.ir.errors import InvalidKernel
 from stablehlo_lowering.target import Target
 from stablehlo_lowering.tiles import KernelBuilder
 from stablehlo_lowering.toolchain import BufferOverflow
@@ -39,8 +41,10 @@ UNSOUND = {
 @pytest.mark.parametrize("name", UNSOUND)
 def test_unsound_forms_are_refused(name):
     build, reason = UNSOUND[name]
-    with pytest.raises((TypeError, ValueError), match=reason):
-        build(KernelBuilder(Target.of("Ascend910B4", 40)))
+    k = KernelBuilder(Target.of("Ascend910B4", 40))
+    with pytest.raises((TypeError, ValueError, InvalidKernel), match=reason):
+        build(k)
+        k.finish("unsound")
 
 
 def test_arguments_stay_out_of_the_text():
@@ -48,7 +52,8 @@ def test_arguments_stay_out_of_the_text():
         k = KernelBuilder(Target.of("Ascend910B4", 40))
         x, extent = k.buffer("x", "f32"), [k.size(length)]
         x.store(x.load(0, (64,), extent=extent) * k.argument(scale, "f32"), 0, extent=extent)
-        return k.finish("scale").text, k.arguments
+        code = k.finish("scale")
+        return write_kernel(code).text, code.arguments
 
     (first, first_arguments), (second, second_arguments) = build(29, 0.5), build(60, 3.0)
     assert first == second

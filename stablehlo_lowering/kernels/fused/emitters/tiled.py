@@ -15,8 +15,8 @@ from stablehlo_lowering.kernels.fused.body import Expression, PackedTile, Store,
 from stablehlo_lowering.kernels.fused.emitters.emitter import Axes, Emitter, Patch
 from stablehlo_lowering.kernels.fused.transfers import Route
 from stablehlo_lowering.tiles import Buffer, KernelBuilder, Tile, aligned, elementwise
-from stablehlo_lowering.tiles.columns import join_columns, split_columns
 from stablehlo_lowering.tiles.elementwise import Lanes
+from stablehlo_lowering.tiles.slices import join_columns, split_columns
 
 _Run = tuple[int, builder.Integer, builder.Integer]
 

@@ -1,4 +1,4 @@
-"""The element types of tiles: their sizes, and how operations on them are spelled."""
+"""The element types of tiles, and their sizes."""
 
 from typing import Literal
 
@@ -15,32 +15,7 @@ BITS: dict[Element, int] = {
     "i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "index": 64, "f16": 16, "bf16": 16, "f32": 32
 }  # fmt: skip
 FLOATS: dict[Element, type] = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32}
-# Each operation's spelling for floats and for integers.
-ARITHMETIC = {
-    "add": ("addf", "addi"),
-    "subtract": ("subf", "subi"),
-    "multiply": ("mulf", "muli"),
-    "divide": ("divf", None),
-    "maximum": ("maximumf", "maxsi"),
-    "minimum": ("minimumf", "minsi"),
-    "and": (None, "andi"),
-    "or": (None, "ori"),
-    "xor": (None, "xori"),
-    "shift_left": (None, "shli"),
-    "shift_right": (None, "shrsi"),
-    "quotient": (None, "divsi"),
-    "remainder": (None, "remsi"),
-}
-IN_PLACE = {"add": "vadd", "multiply": "vmul", "maximum": "vmax", "minimum": "vmin"}
-PREDICATES = {
-    "EQ": ("oeq", "eq"),
-    "NE": ("une", "ne"),
-    "LT": ("olt", "slt"),
-    "LE": ("ole", "sle"),
-    "GT": ("ogt", "sgt"),
-    "GE": ("oge", "sge"),
-}
-MIRRORED = {"EQ": "EQ", "NE": "NE", "LT": "GT", "LE": "GE", "GT": "LT", "GE": "LE"}
+SUM_TYPES: dict[Element, Element] = {"f16": "f32", "bf16": "f32", "f32": "f32", "i8": "i32"}
 
 
 def element_bytes(element: Element) -> int:
