@@ -6,7 +6,7 @@ import ctypes
 import dataclasses
 import functools
 import itertools
-import struct
+import re
 import threading
 import traceback
 import weakref
@@ -33,8 +33,6 @@ _FAILED_PRECONDITION, _UNIMPLEMENTED, _INTERNAL = 9, 12, 13
 # Twice the 10 us or so that published measurements give the host for one launch.
 _SHORT_STEP_SECONDS = 20e-6
 
-_SIZES = struct.Struct("<II")  # Of the origin and of the options, which precede the program.
-
 
 class _CallbackError(Exception):
     """A host callback raised, or is missing."""
@@ -49,8 +47,9 @@ class Compilation:
         self.fingerprint = fingerprint
         self.callbacks: Sequence[Callable[..., Any]] = ()
         self._origin = origin
-        self.device_assignment = _device_assignment(options)
-        self.device_ids = _device_ids(self.device_assignment)
+        assignment = _device_assignment(options)
+        self.device_assignment = assignment.serialize()
+        self.device_ids = _device_ids(assignment)
 
     @property
     def is_bound_by_launches(self) -> bool:
@@ -72,9 +71,7 @@ class Compilation:
     def serialize(self) -> bytes:
         from stablehlo_lowering.program.serialization import serialize
 
-        origin = self._origin.encode()
-        sizes = _SIZES.pack(len(origin), len(self.options))
-        return b"".join([sizes, origin, self.options, serialize(self.program)])
+        return serialize(self.program, self.options, self._origin)
 
     def run_callback(self, step: HostCallback, operands: Sequence[bytes]) -> list[bytes]:
         if step.index >= len(self.callbacks):
@@ -128,16 +125,10 @@ class Compiler:
             raise_in_thread(ctypes.c_ulong(thread), ctypes.py_object(SystemExit))
 
     def deserialize(self, data: bytes, options: bytes) -> Compilation:
-        from stablehlo_lowering.program.serialization import FormatError, deserialize
+        from stablehlo_lowering.program.serialization import deserialize
 
-        origin_size, options_size = _SIZES.unpack(data[: _SIZES.size].ljust(_SIZES.size))
-        options_start = _SIZES.size + origin_size
-        program_start = options_start + options_size
-        program = deserialize(data[program_start:])
-        origin = data[_SIZES.size : options_start].decode(errors="replace")
-        if origin != self._origin:
-            raise FormatError(f"The program was compiled by {origin}, but this is {self._origin}")
-        return self._load(program, options or data[options_start:program_start])
+        program, stored_options = deserialize(data, self._origin)
+        return self._load(program, options or stored_options)
 
     def find(self, executable: xla_client.LoadedExecutable) -> Compilation:
         """The compilation behind one of JAX's executables."""
@@ -195,22 +186,11 @@ class Compiler:
         return compilation
 
 
-def _device_assignment(options: bytes) -> bytes:
+def _device_assignment(options: bytes) -> xla_client.DeviceAssignment:
     assignment = xla_client.CompileOptions.ParseFromString(options).device_assignment
-    return (assignment or xla_client.DeviceAssignment.create(np.zeros((1, 1), int))).serialize()
+    return assignment or xla_client.DeviceAssignment.create(np.zeros((1, 1), int))
 
 
-def _device_ids(assignment: bytes) -> list[int]:
-    """Reads a `DeviceAssignmentProto` of one replica, whose ids jaxlib does not expose.
-
-    It is all varints: two counts with their tags, then for each partition two pairs of tag and
-    length, and the id.
-    """
-    numbers, value, shift = [], 0, 0
-    for byte in assignment:
-        value |= (byte & 0x7F) << shift
-        shift += 7
-        if byte < 0x80:
-            numbers.append(value)
-            value = shift = 0
-    return numbers[8::5]
+def _device_ids(assignment: xla_client.DeviceAssignment) -> list[int]:
+    """The device of each partition. jaxlib shows them only as text, as in "Computation0{3}"."""
+    return [int(device) for device in re.findall(r"Computation\d+\{(\d+)", repr(assignment))]

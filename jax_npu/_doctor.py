@@ -15,7 +15,7 @@ from jax_npu import _cann, _runtime
 from jax_npu._settings import Settings
 from jax_npu._version import __version__
 
-_PACKAGES = ("jax", "jaxlib", "ascendnpu-ir", "numpy", "scipy-openblas32")
+_PACKAGES = ("jax", "jaxlib", "ascendnpu-ir", "msgspec", "numpy", "scipy-openblas32")
 _RELEVANT_VARIABLE = re.compile(r"JAX_NPU_|JAX_PLATFORMS|ASCEND_|HCCL_")
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 import stablehlo_lowering
 from stablehlo_lowering import program
-from stablehlo_lowering.program.validation import validate
+from stablehlo_lowering.program.serialization import deserialize, serialize
 from stablehlo_lowering.toolchain import KernelCompiler
 
 
@@ -26,7 +26,7 @@ def program_of(function, *arguments, **options):
     lowered = jax.jit(lambda *xs: function(*xs), keep_unused=True, **options).lower(*placed)
     with mock.patch.object(stablehlo_lowering, "compile_module", record):
         lowered.compile()
-    validate(found[0])
+    assert deserialize(serialize(found[0], b"", ""), "") == (found[0], b"")  # Reading validates.
     return found[0]
 
 

@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec import Struct, structs
+
 from stablehlo_lowering import program
 from stablehlo_lowering.codegen.launches import Calls, kernel_sources
 from stablehlo_lowering.codegen.source import KernelSource
@@ -54,12 +56,12 @@ class _Linker:
         if isinstance(home, Slice):
             stack = self._address(home.stack, home.offset + offset)
             between = (0,) * (home.depth - len(stack.per_trip))
-            return dataclasses.replace(stack, per_trip=(*stack.per_trip, *between, home.stride))
+            return structs.replace(stack, per_trip=(*stack.per_trip, *between, home.stride))
         if home is None:
             return Address(
                 "host_arena" if storage.on_host else "arena", 0, self.offsets[storage] + offset
             )
-        return dataclasses.replace(home, offset=home.offset + offset) if offset else home
+        return structs.replace(home, offset=home.offset + offset) if offset else home
 
     def _step(self, work: Work) -> Step:
         if work in self.sources:
@@ -132,8 +134,8 @@ class _Linker:
                 return self._address(work.places[arrays[part.space][part.index]], part.offset)
             if isinstance(part, tuple):
                 return tuple(map(moved, part))
-            if dataclasses.is_dataclass(part) and not isinstance(part, type):
-                return type(part)(*(moved(getattr(part, x.name)) for x in dataclasses.fields(part)))
+            if isinstance(part, Struct):
+                return type(part)(*map(moved, structs.astuple(part)))
             return part
 
-        return dataclasses.replace(moved(op["step"]), label=label_of(work))
+        return structs.replace(moved(op["step"]), label=label_of(work))

@@ -1,27 +1,30 @@
-"""What the compiler hands the runtime: buffers, steps and kernel binaries, all plain data."""
+"""What the compiler hands the runtime: buffers, steps and kernel binaries, all plain data.
+
+The bounds in the annotations are checked when a program is read from bytes.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
 
 from stablehlo_lowering.program.cost import Cost
 
-Signed = Annotated[int, "signed"]  # Every other integer here is unsigned.
+Signed = Annotated[int, Meta(le=2**63 - 1)]
+Unsigned = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 KernelKind = Literal["vector", "cube", "mixed"]
 
 
-@dataclass(frozen=True, slots=True)
-class ArrayType:
+class ArrayType(Struct, frozen=True):
     """A dense row-major array. `dtype` is NumPy's name, such as "bfloat16"; a token is "token"."""
 
     dtype: str
-    shape: tuple[int, ...]
+    shape: Annotated[tuple[Unsigned, ...], Meta(max_length=64)]
 
 
-@dataclass(frozen=True, slots=True)
-class Address:
+class Address(Struct, frozen=True, tag=True):
     """A place in memory, `offset` bytes into a buffer.
 
     `index` picks the argument or result. A program has one buffer of constants, one arena of
@@ -33,39 +36,35 @@ class Address:
     """
 
     space: Literal["argument", "result", "constants", "arena", "host_arena", "partition_id"]
-    index: int = 0
-    offset: int = 0
+    index: Unsigned = 0
+    offset: Unsigned = 0
     per_trip: tuple[Signed, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
-class Scalar:
+class Scalar(Struct, frozen=True, tag=True):
     """A kernel argument passed by value: the unsigned integer with the same `size` bytes."""
 
     size: Literal[4, 8]
-    bits: int
+    bits: Annotated[int, Meta(ge=0)]
 
 
-@dataclass(frozen=True, slots=True)
-class Counter:
+class Counter(Struct, frozen=True, tag=True):
     """An int64 kernel argument: the iteration of an enclosing `Repeat`, the outermost being 0."""
 
-    depth: int
+    depth: Unsigned
 
 
-@dataclass(frozen=True, slots=True)
-class Tensor:
+class Tensor(Struct, frozen=True, tag=True):
     """An `aclTensor`. `address` is 32-byte aligned; `offset` and `strides` count elements."""
 
     address: Address
     dtype: str
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int = 0
+    shape: tuple[Unsigned, ...]
+    strides: tuple[Unsigned, ...]
+    offset: Unsigned = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Kernel:
+class Kernel(Struct, frozen=True):
     """A compiled binary and the name of its entry function.
 
     A block is one vector core, one cube core, or in a mixed kernel a cube core and two vector
@@ -75,21 +74,19 @@ class Kernel:
     name: str
     binary: bytes
     kind: KernelKind = "vector"
-    workspace_size: int = 0
+    workspace_size: Annotated[int, Meta(ge=0, lt=2**40)] = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Launch:
+class Launch(Struct, frozen=True, tag=True):
     """Runs `Program.kernels[kernel]` on a grid of (`blocks`, 1, 1)."""
 
     label: str
-    kernel: int
-    blocks: int
+    kernel: Unsigned
+    blocks: Annotated[int, Meta(ge=1, le=65535)]
     arguments: tuple[Address | Scalar | Counter, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Matmul:
+class Matmul(Struct, frozen=True, tag=True):
     """`aclnnMatmul` at rank 2, `aclnnBatchMatMul` at rank 3, or `aclnnAddmm` with a bias."""
 
     label: str
@@ -100,8 +97,7 @@ class Matmul:
     allow_hf32: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Convolution:
+class Convolution(Struct, frozen=True, tag=True):
     """`aclnnConvolution`, or `aclnnConvolutionBackward` for one gradient; all channels-first.
 
     `computes` names the one of the three tensors that is written. The other two are read, and
@@ -113,15 +109,14 @@ class Convolution:
     input: Tensor
     weight: Tensor
     output: Tensor
-    stride: tuple[int, ...]
-    padding: tuple[int, ...]
-    dilation: tuple[int, ...]
-    groups: int
+    stride: tuple[Unsigned, ...]
+    padding: tuple[Unsigned, ...]
+    dilation: tuple[Unsigned, ...]
+    groups: Unsigned
     allow_hf32: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Output:
+class Output(Struct, frozen=True, tag=True):
     """A tensor that a `LibraryCall` writes."""
 
     tensor: Tensor
@@ -132,8 +127,7 @@ LibraryArgument = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class LibraryCall:
+class LibraryCall(Struct, frozen=True, tag=True):
     """Any operator in the runtime's table of symbols: `name` is "GroupedMatmulV5" or the like.
 
     `arguments` are those of `aclnn<name>GetWorkspaceSize` but its last two. A tuple is a list of
@@ -145,15 +139,14 @@ class LibraryCall:
     arguments: tuple[LibraryArgument, ...]
 
     def tensors(self) -> Iterator[Tensor]:
-        """Those read and those written."""
+        """The tensors that the call reads, and those that it writes."""
         for argument in self.arguments:
             for item in argument if isinstance(argument, tuple) else (argument,):
                 if isinstance(item, Tensor | Output):
                     yield item.tensor if isinstance(item, Output) else item
 
 
-@dataclass(frozen=True, slots=True)
-class Copy:
+class Copy(Struct, frozen=True, tag=True):
     """Copies `size` bytes between places that do not overlap and are 64-byte aligned.
 
     Either may be on the host.
@@ -161,12 +154,11 @@ class Copy:
 
     source: Address
     destination: Address
-    size: int
+    size: Unsigned
     label: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class Collective:
+class Collective(Struct, frozen=True, tag=True):
     """One HCCL call. `count` is in elements, as that call defines it.
 
     `groups` lists partition ids, in the order of `Target.in_rank_order` if there is a piece for
@@ -178,14 +170,13 @@ class Collective:
     kind: Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "permute"]
     send: Address
     receive: Address
-    count: int
+    count: Unsigned
     dtype: str
     reduction: Literal["sum", "product", "max", "min"] | None
-    groups: tuple[tuple[int, ...], ...]
+    groups: tuple[tuple[Unsigned, ...], ...]
 
 
-@dataclass(frozen=True, slots=True)
-class RaggedAllToAll:
+class RaggedAllToAll(Struct, frozen=True, tag=True):
     """Sends `slices` runs of rows to each rank of a group. Other rows of `receive` are kept.
 
     `table` is an int32 array of shape (4, ranks, slices): the first row and the number of rows of
@@ -196,18 +187,17 @@ class RaggedAllToAll:
 
     label: str
     send: Address
-    send_rows: int
+    send_rows: Unsigned
     receive: Address
-    receive_rows: int
-    row_bytes: int
+    receive_rows: Unsigned
+    row_bytes: Unsigned
     table: Address
-    slices: int
-    groups: tuple[tuple[int, ...], ...]
+    slices: Unsigned
+    groups: tuple[tuple[Unsigned, ...], ...]
     staging: Address
 
 
-@dataclass(frozen=True, slots=True)
-class Start:
+class Start(Struct, frozen=True, tag=True):
     """Runs `steps` on a side stream, after every earlier step and beside the later ones.
 
     Each lane runs its steps in order. Collectives never overlap each other: they belong in the
@@ -217,39 +207,35 @@ class Start:
     label: str
     lane: Literal["collective", "transfer"]
     steps: tuple[Launch | Copy | Collective, ...]
-    ticket: int
+    ticket: Annotated[int, Meta(ge=0, lt=4096)]  # Each takes an event for each run in flight.
 
 
-@dataclass(frozen=True, slots=True)
-class Done:
+class Done(Struct, frozen=True, tag=True):
     """Later steps wait for this run's latest `Start` of `ticket`, if there has been one.
 
     The end of the program waits for every ticket.
     """
 
-    ticket: int
+    ticket: Unsigned
 
 
-@dataclass(frozen=True, slots=True)
-class HostCallback:
+class HostCallback(Struct, frozen=True, tag=True):
     """Calls entry `index` of the module's list of Python callbacks, on dense arrays."""
 
     label: str
-    index: int
+    index: Unsigned
     operands: tuple[tuple[Address, ArrayType], ...]
     results: tuple[tuple[Address, ArrayType], ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Repeat:
+class Repeat(Struct, frozen=True, tag=True):
     """A counted loop, which never reads back from the device."""
 
-    count: int
+    count: Unsigned
     body: tuple[Step, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class While:
+class While(Struct, frozen=True, tag=True):
     """Runs `condition`, and then `body` and itself again unless the byte at `predicate` is 0."""
 
     condition: tuple[Step, ...]
@@ -257,12 +243,11 @@ class While:
     body: tuple[Step, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Branch:
+class Branch(Struct, frozen=True, tag=True):
     """Runs the branch that the int32 at `index` picks, or the last if that is out of range."""
 
     index: Address
-    branches: tuple[tuple[Step, ...], ...]
+    branches: Annotated[tuple[tuple[Step, ...], ...], Meta(min_length=1)]
 
 
 Step = (
@@ -282,8 +267,7 @@ Step = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Program:
+class Program(Struct, frozen=True):
     """What one device runs. Every device of a sharded program runs the same one.
 
     The runtime deletes each `donated` argument. Each (result, argument) pair in `aliases` is one
@@ -298,15 +282,15 @@ class Program:
     steps: tuple[Step, ...]
     kernels: tuple[Kernel, ...] = ()
     constants: bytes = b""
-    arena_size: int = 0
-    donated: tuple[int, ...] = ()
-    aliases: tuple[tuple[int, int], ...] = ()
+    arena_size: Unsigned = 0
+    donated: tuple[Unsigned, ...] = ()
+    aliases: tuple[tuple[Unsigned, Unsigned], ...] = ()
     argument_shardings: tuple[bytes, ...] | None = None
     result_shardings: tuple[bytes, ...] | None = None
-    cost: Cost = field(default_factory=Cost)
-    host_arguments: tuple[int, ...] = ()
-    host_results: tuple[int, ...] = ()
-    host_arena_size: int = 0
+    cost: Cost = Cost()
+    host_arguments: tuple[Unsigned, ...] = ()
+    host_results: tuple[Unsigned, ...] = ()
+    host_arena_size: Unsigned = 0
 
 
 def walk(steps: Iterable[Step]) -> Iterator[Step]:

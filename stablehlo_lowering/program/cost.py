@@ -1,10 +1,9 @@
 """What a program is expected to cost. Every time here is modelled."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
+class Row(Struct, frozen=True):
     """All runs of the steps that have one label. Those in a `while` loop count one trip of it.
 
     `bound` names what takes most of the time. `seconds` leaves out the `hidden_seconds` during
@@ -20,19 +19,17 @@ class Row:
     hidden_seconds: float = 0.0
 
 
-@dataclass(frozen=True, slots=True)
-class Array:
+class Array(Struct, frozen=True):
     bytes: int
     type: str
     source: str
 
 
-@dataclass(frozen=True, slots=True)
-class Cost:
-    """The first three count a loop's body once, as XLA does. Every step is a launch.
+class Cost(Struct, frozen=True):
+    """A program's totals, which count a loop's body once as XLA does, and its reports.
 
-    `rows` are slowest first. `largest` are among the arrays alive when most memory is in use.
-    `remarks` tell of choices that users may want to change their program for.
+    Every step is a launch. `rows` are slowest first. `largest` are among the arrays alive when
+    most memory is in use. `remarks` tell of choices for which users may change their program.
     """
 
     flops: int = 0

@@ -12,10 +12,7 @@ import numpy as np
 
 from stablehlo_lowering import program as p
 
-_MAX_BLOCKS = 65535
 _MAX_NESTING = 100
-_MAX_RANK = 64
-_MAX_TICKETS = 4096  # Each takes one of the device's events for each run in flight.
 _NUMPY_DTYPES = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)")
 
 
@@ -59,7 +56,6 @@ def _item_size(dtype: str) -> int:
 
 
 def _size(kind: p.ArrayType) -> int:
-    _require(len(kind.shape) <= _MAX_RANK, "an array has too many axes")
     return _item_size(kind.dtype) * math.prod(kind.shape)
 
 
@@ -141,7 +137,6 @@ def _check_steps(
                     step.table, 4 * 4 * max(map(len, step.groups), default=1) * step.slices
                 )
             case p.Start():
-                _require(step.ticket < _MAX_TICKETS, f"a ticket's number is {step.ticket}")
                 has_collectives = any(isinstance(inner, p.Collective) for inner in step.steps)
                 _require(step.lane == "collective" or not has_collectives, "a lane is mistaken")
                 _check_steps(step.steps, program, buffers, nesting + 1)
@@ -160,15 +155,12 @@ def _check_steps(
                 _check_steps(step.condition + step.body, program, buffers, nesting + 1)
             case p.Branch():
                 buffers.check(step.index, 4)
-                _require(len(step.branches) > 0, "a branch has no cases")
                 for branch in step.branches:
                     _check_steps(branch, program, buffers, nesting + 1)
 
 
 def _check_launch(step: p.Launch, program: p.Program, buffers: _Buffers) -> None:
     _require(step.kernel < len(program.kernels), f"there is no kernel {step.kernel}")
-    _require(1 <= step.blocks <= _MAX_BLOCKS, f"a launch has {step.blocks} blocks")
-    _require(program.kernels[step.kernel].workspace_size < 1 << 40, "a workspace is too large")
     for argument in step.arguments:
         match argument:
             case p.Address():

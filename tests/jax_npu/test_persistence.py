@@ -44,7 +44,7 @@ def test_an_executable_can_be_serialised_and_a_damaged_one_is_refused():
 
     assert load(data)(x).tolist() == [2, 4]
     with pytest.raises(jax.errors.JaxRuntimeError, match="damaged"):
-        load(data.replace(b'["Program"', b'["Pr0gram"'))
+        load(data.replace(b"arena_size", b"arena_sise"))
 
 
 def test_training_continues_bit_for_bit_from_an_orbax_checkpoint(tmp_path):

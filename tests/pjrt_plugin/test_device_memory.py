@@ -1,6 +1,5 @@
 """The caching allocator, donation, and running out of memory."""
 
-import dataclasses
 import gc
 import threading
 
@@ -8,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from msgspec import structs
 from numpy.testing import assert_array_equal
 
 from ascend_simulator import control
@@ -101,7 +101,7 @@ def test_out_of_memory_donates_nothing():
 def test_library_workspace_is_counted_and_reserved_before_donation(load):
     image = p.Tensor(argument(0), "float32", (1, 1, 1024, 1024), (1 << 20, 1 << 20, 1024, 1))
     weight = dense(argument(1), 1, 1, 1, 1)
-    out = dataclasses.replace(image, address=result(0))
+    out = structs.replace(image, address=result(0))
     step = p.Convolution("", "output", image, weight, out, (1, 1), (0, 0), (1, 1), 1, False)
     shapes = floats(1, 1, 1024, 1024), floats(1, 1, 1, 1)
     run = load(p.Program("f", shapes, shapes[:1], (step,), donated=(0,)))

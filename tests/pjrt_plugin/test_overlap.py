@@ -1,6 +1,5 @@
 """Runs in flight, side streams and host memory, under the simulator's search for races."""
 
-import dataclasses
 import itertools
 
 import jax
@@ -9,6 +8,7 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
+from msgspec import structs
 from numpy.testing import assert_allclose, assert_array_equal
 
 import stablehlo_lowering
@@ -107,8 +107,8 @@ def test_a_kernel_that_does_not_wait_for_a_copy_is_a_fault(load):
     start = p.Start("", "transfer", (p.Copy(argument(0), ARENA, 256),), 0)
 
     def run(*between):
-        steps = (start, *between, dataclasses.replace(launch, arguments=moved))
-        return load(dataclasses.replace(negation, steps=steps, arena_size=256))(x)[0]
+        steps = (start, *between, structs.replace(launch, arguments=moved))
+        return load(structs.replace(negation, steps=steps, arena_size=256))(x)[0]
 
     assert_array_equal(run(p.Done(0)), -np.arange(64))
     with pytest.raises(jax.errors.JaxRuntimeError, match="a wait is missing"):
@@ -129,7 +129,7 @@ def test_collectives_in_their_lane_never_overlap_those_outside_it(monkeypatch):
     monkeypatch.setattr(
         stablehlo_lowering,
         "compile_module",
-        lambda *arguments: dataclasses.replace(compile_module(*arguments), steps=steps),
+        lambda *arguments: structs.replace(compile_module(*arguments), steps=steps),
     )
     total, largest = jax.jit(lambda x: (x, x[:] + 0))(x)
     assert_array_equal([total, largest], [[4, 6, 8, 10] * 2, [4, 5, 6, 7] * 2])

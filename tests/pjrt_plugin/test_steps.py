@@ -1,10 +1,9 @@
 """Each kind of step, in hand-made programs."""
 
-import dataclasses
-
 import jax
 import numpy as np
 import pytest
+from msgspec import structs
 from numpy.testing import assert_allclose, assert_array_equal
 
 from ascend_simulator import control
@@ -120,7 +119,7 @@ def test_addresses_move_with_each_trip(load):
 
 
 def with_library_call(name, *arguments):
-    return dataclasses.replace(PRODUCT, steps=(p.LibraryCall("call", name, arguments),))
+    return structs.replace(PRODUCT, steps=(p.LibraryCall("call", name, arguments),))
 
 
 def test_a_library_call_follows_the_operators_prototype(load):

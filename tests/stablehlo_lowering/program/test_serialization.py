@@ -1,11 +1,11 @@
 """Programs survive serialisation, and damaged ones are refused."""
 
-import dataclasses
 import hashlib
 import random
-import re
 
+import numpy as np
 import pytest
+from msgspec import msgpack, structs
 
 from stablehlo_lowering import program as p
 from stablehlo_lowering.program.serialization import FormatError, deserialize, serialize
@@ -44,13 +44,33 @@ PROGRAM = p.Program(
 )
 
 
+def written(program):
+    return serialize(program, b"options", "this build")
+
+
+def read(data):
+    program, _ = deserialize(data, "this build")
+    return program
+
+
 def with_body(body):
     """Valid framing around any body, which gets damage past the checksum."""
-    return serialize(PROGRAM)[:8] + hashlib.sha256(body).digest() + body
+    return b"NPUPROG" + hashlib.sha256(body).digest() + body
 
 
 def test_round_trip():
-    assert deserialize(serialize(PROGRAM)) == PROGRAM
+    assert deserialize(written(PROGRAM), "this build") == (PROGRAM, b"options")
+
+
+def test_numpy_scalars_and_infinities_keep_their_values():
+    call = p.LibraryCall("", "Any", (np.int64(-3), np.float32(0.5), np.True_, -np.inf))
+    (step,) = read(written(structs.replace(PROGRAM, steps=(call,)))).steps
+    assert repr(step.arguments) == "(-3, 0.5, True, -inf)"
+
+
+def test_another_builds_program_is_refused_whatever_its_format():
+    with pytest.raises(FormatError, match="compiled by that build, but this is this build"):
+        read(serialize({"future": 1}, b"", "that build"))
 
 
 def test_text_has_a_line_for_each_step():
@@ -64,11 +84,11 @@ def test_text_has_a_line_for_each_step():
 
 
 def test_any_flipped_or_missing_byte_is_refused():
-    data = serialize(PROGRAM)
+    data = written(PROGRAM)
     for i in range(len(data)):
         for damaged in (data[:i], data[:i] + bytes([data[i] ^ 1]) + data[i + 1 :]):
             with pytest.raises(FormatError):
-                deserialize(damaged)
+                read(damaged)
 
 
 @pytest.mark.parametrize(
@@ -83,32 +103,44 @@ def test_any_flipped_or_missing_byte_is_refused():
         ({"kernels": ()}, "no kernel 0"),
         ({"steps": (LAUNCH,)}, "outside its loop"),
         ({"steps": (p.Copy(OUT, p.Address("result", 1), 1),)}, "no result 1"),
-        ({"steps": (p.Branch(ARENA, ()),)}, "no cases"),
+        ({"steps": (p.Branch(ARENA, ()),)}, "length >= 1.*branches"),
         ({"donated": ()}, "not donated"),
         ({"results": (p.ArrayType("object", (4,)),)}, "no type 'object'"),
-        ({"results": (p.ArrayType("float32", (-4,)),)}, "unsigned"),
+        ({"results": (p.ArrayType("float32", (-4,)),)}, ">= 0.*shape"),
+        ({"results": (p.ArrayType("float32", (1,) * 65),)}, "length <= 64"),
+        ({"arena_size": 2**63}, "arena_size"),
+        ({"steps": (p.Launch("", 0, 0, ()),)}, "blocks"),
+        ({"steps": (p.Start("", "transfer", (), 4096),)}, "ticket"),
+        ({"kernels": (p.Kernel("", b"", "mixed", 2**40),)}, "workspace_size"),
         ({"result_shardings": ()}, "no sharding"),
     ],
 )
 def test_a_program_that_contradicts_itself_is_refused(change, problem):
     with pytest.raises(FormatError, match=problem):
-        deserialize(serialize(dataclasses.replace(PROGRAM, **change)))
+        read(written(structs.replace(PROGRAM, **change)))
 
 
-def test_deep_nesting_is_refused():
+@pytest.mark.parametrize("depth", [200, 100_000])
+def test_deep_nesting_is_refused(depth):
+    loop = msgpack.encode(p.Repeat(1, ()))
+    whole = msgpack.encode(("this build", b"", structs.replace(PROGRAM, steps=(p.Repeat(1, ()),))))
+    opening = loop[:-1] + b"\x91"  # The body comes last, and is now a list of one step.
     with pytest.raises(FormatError):
-        deserialize(with_body(b"[" * 100_000))
+        read(with_body(whole.replace(loop, opening * depth + loop)))
 
 
 def test_fuzzed_programs_are_refused_or_whole():
-    tokens = re.split(rb"([\[\],])", serialize(PROGRAM)[40:])
-    oddities = [b"-1", b"1.5", b"9" * 30, b"null", b"true", b"{}", b"[]", b'"\\ud800"', b"0", b"7"]
-    chance = random.Random(0)
-    for _ in range(4000):
-        mutant = list(tokens)
-        mutant[2 * chance.randrange(len(tokens) // 2)] = chance.choice(oddities + tokens[::2])
+    body = msgpack.encode(("this build", b"", PROGRAM))
+    oddities = [msgpack.encode(x) for x in (-1, 1.5, 2**64 - 1, None, True, {}, [], 0, 7)]
+    oddities += [b"\xa3\xed\xa0\x80", b"\xdd\xff\xff\xff\xff"]  # Bad UTF-8, and a huge list.
+    chance, whole = random.Random(0), 0
+    for _ in range(8000):
+        at = chance.randrange(len(body))
+        new = chance.choice([chance.choice(oddities), chance.randbytes(1)])
         try:
-            program = deserialize(with_body(b"".join(mutant)))
+            program = read(with_body(body[:at] + new + body[at + 1 :]))
         except FormatError:
             continue
-        assert describe(program) and deserialize(serialize(program)) == program
+        whole += 1
+        assert describe(program) and read(written(program)) == program
+    assert whole
