@@ -119,7 +119,7 @@ class Compiler:
         return self._load(program, options)
 
     def cancel(self) -> None:
-        """For exit. Stops the compilations that Ctrl-C has left running on jaxlib's threads."""
+        """Stops, at exit, the compilations that Ctrl-C has left running on jaxlib's threads."""
         for thread in self._compiling_threads.copy():
             raise_in_thread = ctypes.pythonapi.PyThreadState_SetAsyncExc
             raise_in_thread(ctypes.c_ulong(thread), ctypes.py_object(SystemExit))

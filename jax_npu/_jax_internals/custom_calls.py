@@ -15,7 +15,22 @@ from jax_npu._jax_internals.patching import PLATFORM
 
 # Every later release reads what this version wrote. See frontend/exports.py in the compiler.
 VERSION = 1
+LINEAR_ALGEBRA = (
+    "npu_eig",
+    "npu_eigh",
+    "npu_hessenberg",
+    "npu_householder_product",
+    "npu_lu",
+    "npu_lu_permutation",
+    "npu_ormqr",
+    "npu_pivoted_qr",
+    "npu_qr",
+    "npu_schur",
+    "npu_svd",
+    "npu_tridiagonal",
+)
 TARGETS = (
+    *LINEAR_ALGEBRA,
     "npu_batch_norm_gather_stats",
     "npu_batch_norm_gather_stats_backward",
     "npu_batch_norm_sums",

@@ -15,6 +15,7 @@ from jax._src.xla_bridge import make_pjrt_c_api_client
 
 from jax_npu._jax_internals import callbacks, executables, host_memory, pallas
 from jax_npu._jax_internals.activations import enable_activations
+from jax_npu._jax_internals.custom_calls import allow_export
 from jax_npu._jax_internals.linear_algebra import enable_linear_algebra
 from jax_npu._jax_internals.lowerings import borrow_lowerings, enable_newer_arithmetic
 from jax_npu._jax_internals.patching import PLATFORM, require
@@ -59,6 +60,7 @@ def _register_rules() -> None:
     try:
         host_memory.enable_host_memory()
         callbacks.enable_callbacks()
+        allow_export()
         borrow_lowerings()
         enable_newer_arithmetic()
         enable_linear_algebra()

@@ -8,31 +8,15 @@ from typing import Any
 import numpy as np
 from jax import lax
 from jax._src import core
-from jax._src.export import _export
 from jax._src.interpreters import mlir
 from jax._src.lax import linalg
 from jax._src.lib import xla_client
 
-from jax_npu._jax_internals.custom_calls import VERSION
+from jax_npu._jax_internals.custom_calls import LINEAR_ALGEBRA, VERSION
 from jax_npu._jax_internals.patching import PLATFORM
 from jax_npu._jax_internals.tridiagonal_solve import tridiagonal_solve
 
 Context = mlir.LoweringRuleContext
-
-_TARGETS = (
-    "npu_eig",
-    "npu_eigh",
-    "npu_hessenberg",
-    "npu_householder_product",
-    "npu_lu",
-    "npu_lu_permutation",
-    "npu_ormqr",
-    "npu_pivoted_qr",
-    "npu_qr",
-    "npu_schur",
-    "npu_svd",
-    "npu_tridiagonal",
-)
 
 
 def enable_linear_algebra() -> None:
@@ -54,8 +38,7 @@ def enable_linear_algebra() -> None:
     }
     for primitive, rule in rules.items():
         mlir.register_lowering(primitive, rule, platform=PLATFORM)
-    _export._CUSTOM_CALL_TARGETS_GUARANTEED_STABLE.update(_TARGETS)
-    for target in _TARGETS:
+    for target in LINEAR_ALGEBRA:
         xla_client.register_custom_call_as_batch_partitionable(target)
 
 

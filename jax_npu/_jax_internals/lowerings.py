@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax._src.interpreters import mlir
 
-from jax_npu._jax_internals.custom_calls import allow_export, emit_custom_call
+from jax_npu._jax_internals.custom_calls import emit_custom_call
 from jax_npu._jax_internals.patching import PLATFORM
 
 
@@ -37,7 +37,6 @@ def enable_newer_arithmetic() -> None:
         "fma": unfused,
         "fmuladd": unfused,
     }
-    allow_export()
     for name, plain in formulas.items():
         if (primitive := getattr(lax, f"{name}_p", None)) is not None:  # JAX 0.10 has only exp2.
             rule = functools.partial(_lower_arithmetic, name, plain)

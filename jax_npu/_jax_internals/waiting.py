@@ -30,12 +30,12 @@ def note_callback_failure(trace: str) -> str:
 
 
 def watch_reads() -> None:
-    """Needed once a program has been compiled for the npu."""
+    """Patches JAX's reads of arrays. That is needed once there is a program for the npu."""
     _READ.install()
 
 
 def watch_waits() -> None:
-    """Needed once such a program has host callbacks."""
+    """Patches JAX's waits, which is needed once a program for the npu has host callbacks."""
     for patch in _WAITS:
         patch.install()
 

@@ -309,7 +309,7 @@ class _Batch:
             self.count = self.mask.sum(None if is_shared else self.other_axes).astype(self.dtype)
 
     def _full_mask(self, mask: Array) -> Array:
-        """Broadcasts along every axis but that of the channels."""
+        """The mask, broadcast along every axis but that of the channels."""
         shape = self.input.shape
         if mask.shape == shape[:1]:
             flags = lax.expand_dims(mask, range(1, len(shape)))
@@ -339,7 +339,7 @@ class _Batch:
         return sums(self._around_channels(self.input), centre, *mask)
 
     def _around_channels(self, x: Array) -> Array:
-        """Reshapes to `[outer, C, inner]`."""
+        """Reshapes an array to `[outer, C, inner]`."""
         x = lax.collapse(x, self.axis + 1) if self.axis + 1 < x.ndim else x[..., None]
         return lax.collapse(x, 0, self.axis) if self.axis else x[None]
 

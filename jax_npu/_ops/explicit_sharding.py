@@ -29,7 +29,7 @@ ResultModels = Callable[[Mapping[str, Any]], Sequence[Models]]
 
 
 def axes_of(value: Any) -> list[Axis]:
-    """An argument that is not an array has none."""
+    """The axes of an argument. One that is not an array has none."""
     if not isinstance(value, jax.Array):
         return []
     return [

@@ -57,7 +57,7 @@ def compared(name: str, *arguments: Any, tolerance: float = 1e-5) -> Callable[[F
 
 
 def compared_on_mesh(name: str) -> Callable[[Function], None]:
-    """Likewise for a function of one shard, on a mesh of two columns with axes "row", "column"."""
+    """`compared`, for a function of one shard. Its mesh is two wide, with axes "row", "column"."""
 
     def register(function: Function) -> None:
         def run(platform: str) -> Any:

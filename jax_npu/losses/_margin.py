@@ -223,7 +223,7 @@ def _hinge(x: Array) -> WithPullback:
 
 @custom_vjp
 def _lead(difference: Array, target: Array) -> WithPullback:
-    """Their product. An infinite lead leaves the hinge at 0, and so must not reach a gradient."""
+    """`target * difference`. If infinite, it leaves the hinge at 0, and must reach no gradient."""
     return weigh(target, difference), lambda g: [g * target, weigh(g, difference)]
 
 

@@ -8,6 +8,7 @@ neither: `npu_ctc_backward` has `classes` and `dtype`, which only repeat the typ
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from stablehlo_lowering.frontend.importer import Attributes
 from stablehlo_lowering.ir import dtypes, ops
@@ -48,8 +49,8 @@ def _householder_product(call: Op) -> Sequence[Value]:
 @OLD_TARGETS.rule("Eigh")
 def _eigh(call: Op) -> Sequence[Value]:
     lower, is_sorted, *_ = call["backend_config"].split(",")
-    attrs = {"call_target_name": "npu_eigh", "mhlo.backend_config": Attributes(lower=lower == "1")}
-    vectors, values = replay(call, call.operands, **attrs)
+    options: dict[str, Any] = {"mhlo.backend_config": Attributes(lower=lower == "1")}
+    vectors, values = replay(call, call.operands, call_target_name="npu_eigh", **options)
     return (vectors, values) if is_sorted == "1" else _in_order_of_rows(vectors, values)
 
 

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 
 from jax.errors import JaxRuntimeError
 from jaxlib import xla_client
 
+from stablehlo_lowering.frontend.xla_passes import EMPTY_PROGRAM, cpu_client
 from stablehlo_lowering.ir.errors import OptionError
 
 _EXCESS_PRECISION = "xla_allow_excess_precision"  # The only compiler option that has an effect.
 _END_OF_OPTIONS = "jax_npu_end_of_options"
-_EMPTY = "func.func @main() { return }"
 
 
 def check_options(options: xla_client.CompileOptions) -> None:
@@ -24,10 +23,12 @@ def check_options(options: xla_client.CompileOptions) -> None:
     """
     if not options.env_option_overrides:
         return
-    trial, client = xla_client.CompileOptions(), _cpu_client()
+    trial, client = xla_client.CompileOptions(), cpu_client(1)
     trial.env_option_overrides = [*options.env_option_overrides, (_END_OF_OPTIONS, True)]
     try:
-        client.compile_and_load(_EMPTY, xla_client.DeviceList(tuple(client.devices())), trial)
+        client.compile_and_load(
+            EMPTY_PROGRAM, xla_client.DeviceList(tuple(client.devices())), trial
+        )
     except JaxRuntimeError as error:
         if _END_OF_OPTIONS not in str(error):
             raise OptionError(str(error).removeprefix("INVALID_ARGUMENT: ")) from None
@@ -39,9 +40,3 @@ def allows_excess_precision(options: xla_client.CompileOptions) -> bool:
     default = in_flags[-1] if in_flags else True
     value = dict(options.env_option_overrides).get(_EXCESS_PRECISION, default)
     return str(value).lower() not in ("false", "0")
-
-
-@functools.cache
-def _cpu_client() -> xla_client.Client:
-    """One of our own, since JAX's may not have been started."""
-    return xla_client.make_cpu_client(num_devices=1)

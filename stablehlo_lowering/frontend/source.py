@@ -11,7 +11,7 @@ from jax.interpreters.mlir import make_ir_context
 from jaxlib import xla_client
 from jaxlib.mlir import ir
 
-from stablehlo_lowering.frontend.importer import python_value
+from stablehlo_lowering.frontend.operations import attribute, find
 from stablehlo_lowering.frontend.options import allows_excess_precision, check_options
 from stablehlo_lowering.frontend.partition import partition
 from stablehlo_lowering.ir.errors import UnsupportedError
@@ -50,19 +50,18 @@ def read_module(code: bytes, options: bytes) -> Source:
     check_options(parsed)
     with make_ir_context() as context:
         module = deserialize_portable_artifact(code, context)
-        attributes = module.operation.attributes
-        name = attributes["sym_name"].value if "sym_name" in attributes else "main"
+        main = ir.SymbolTable(module.operation)["main"].operation
         # Partitioning loses the marks on arguments and results.
-        arguments, results = (_marks(module, name) for name in ("arg_attrs", "res_attrs"))
+        arguments, results = (attribute(main, name, ()) for name in ("arg_attrs", "res_attrs"))
         source = Source(
-            name,
+            attribute(module.operation, "sym_name", "main"),
             module,
             *_donation(arguments),
             allows_excess_precision(parsed),
             _on_host(arguments),
             _on_host(results),
         )
-        module.operation.walk(_name_transfer)
+        _name_transfers(module)
         if parsed.num_partitions <= 1:
             return source
         module, taken, given = partition(module, parsed)
@@ -79,21 +78,14 @@ def _is_host_kind(memory_kind: str) -> bool:
     return memory_kind.endswith("host")
 
 
-def _name_transfer(op: ir.Operation) -> ir.WalkResult:
+def _name_transfers(module: ir.Module) -> None:
     """Turns JAX's mark on an array that changes memory into the call that XLA can partition."""
-    attributes = op.attributes
-    if op.name == "stablehlo.custom_call":
-        if python_value(attributes["call_target_name"]) == "annotate_device_placement":
-            kind = python_value(attributes["mhlo.frontend_attributes"])["_xla_buffer_placement"]
+    for op in find(module, "stablehlo.custom_call"):
+        if attribute(op, "call_target_name") == "annotate_device_placement":
+            kind = attribute(op, "mhlo.frontend_attributes")["_xla_buffer_placement"]
             name = "MoveToHost" if _is_host_kind(kind) else "MoveToDevice"
-            attributes["call_target_name"] = ir.StringAttr.get(name)
-            attributes["has_side_effect"] = ir.BoolAttr.get(False)
-    return ir.WalkResult.ADVANCE
-
-
-def _marks(module: ir.Module, name: str) -> Marks:
-    main = ir.SymbolTable(module.operation)["main"].attributes
-    return python_value(main[name]) if name in main else ()
+            op.attributes["call_target_name"] = ir.StringAttr.get(name)
+            op.attributes["has_side_effect"] = ir.BoolAttr.get(False)
 
 
 def _on_host(arrays: Marks) -> tuple[int, ...]:

@@ -17,20 +17,19 @@ from jax.errors import JaxRuntimeError
 from jax.extend import xla
 from jax.extend.mlir import hlo_to_stablehlo
 from jaxlib import xla_client
-from jaxlib.mlir import ir, passmanager
+from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
+from stablehlo_lowering.frontend.operations import attribute, find, run_pipeline
 from stablehlo_lowering.ir.errors import UnsupportedError
 
 # Naming a pipeline enables all of its passes. The hook's own pass cannot be named, because newer
 # jaxlibs append a counter to the name.
 _HOOK_PIPELINE = "HLO passes after scheduling"
 # XLA would turn other composites, such as chlo.cosh, into operations of its own that we lack.
-_DECOMPOSE = (
-    "builtin.module(func.func(stablehlo-legalize-composite-to-call{except=chlo.erf,chlo.top_k}))"
-)
+_DECOMPOSE = "func.func(stablehlo-legalize-composite-to-call{except=chlo.erf,chlo.top_k})"
 # The trip through HLO brings back old operations such as stablehlo.dot.
-_CLEANUP = "builtin.module(func.func(stablehlo-legalize-deprecated-ops{fail-on-unused=false}))"
+_CLEANUP = "func.func(stablehlo-legalize-deprecated-ops{fail-on-unused=false})"
 MARKS = "mhlo.frontend_attributes"  # They stay on an operation through XLA's passes.
 _TEMPORARY = "jax_npu_temporary"
 # On shardings in the mesh form, the partitioner aborts at some moves from one to another. jaxlib
@@ -38,7 +37,7 @@ _TEMPORARY = "jax_npu_temporary"
 # serialised options, with these field numbers:
 # executable_build_options (3) { debug_options (3) { xla_enable_hlo_sharding_v3 (452): false } }
 _SHARDINGS_AS_TABLES = bytes.fromhex("1a05 1a03 a01c00")
-_EMPTY = "func.func @main(%x: tensor<f32>) -> tensor<f32> { return %x : tensor<f32> }"
+EMPTY_PROGRAM = "func.func @main(%x: tensor<f32>) -> tensor<f32> { return %x : tensor<f32> }"
 
 # The hook is shown every CPU compilation in the process. Ours have unique names, which are here
 # for as long as they last, each with its HLO once that has come.
@@ -47,10 +46,10 @@ _install_lock = threading.Lock()
 
 
 def decompose_composites(module: ir.Module) -> None:
-    """Must come before `run_passes`."""
+    """Replaces composites by their formulas, which `run_passes` needs done first."""
     with _install_lock:
         _register_passes()
-    passmanager.PassManager.parse(_DECOMPOSE).run(module.operation)
+    run_pipeline(module, _DECOMPOSE)
 
 
 def run_passes(
@@ -59,15 +58,16 @@ def run_passes(
     """Returns a serialised `HloModuleProto`. Changes the module."""
     with _install_lock:
         _install_hook()
-    module.operation.walk(_guard_division)
+    _guard_divisions(module)
     return _compile(module, passes, options)
 
 
 def to_stablehlo(proto: bytes) -> ir.Module:
     """Reads what `run_passes` returned into the current context, as JAX would have written it."""
     module = ir.Module.parse(hlo_to_stablehlo(proto))
-    passmanager.PassManager.parse(_CLEANUP).run(module.operation)
-    module.operation.walk(_restore)
+    run_pipeline(module, _CLEANUP)
+    for op in find(module):
+        _restore(op)
     return module
 
 
@@ -79,30 +79,28 @@ def temporary_barrier(value: ir.Value) -> ir.Operation:
     return barrier
 
 
-def _guard_division(op: ir.Operation) -> ir.WalkResult:
+def _guard_divisions(module: ir.Module) -> None:
     """Keeps XLA from folding an integer division, which by zero kills the process."""
-    if op.name in ("stablehlo.divide", "stablehlo.remainder"):
+    for op in find(module, "stablehlo.divide", "stablehlo.remainder"):
         dividend = op.operands[0]
         if isinstance(ir.ShapedType(dividend.type).element_type, ir.IntegerType):
             with ir.InsertionPoint(op), op.location:
                 op.operands[0] = temporary_barrier(dividend).result
-    return ir.WalkResult.ADVANCE
 
 
-def _restore(op: ir.Operation) -> ir.WalkResult:
+def _restore(op: ir.Operation) -> None:
     attributes = op.attributes
     for layout in "result_layout", "xla_shape":
         if layout in attributes:
             del attributes[layout]
     if "backend_config" in attributes and isinstance(attributes["backend_config"], ir.DictAttr):
         attributes["mhlo.backend_config"] = attributes["backend_config"]
-    if op.name == "stablehlo.optimization_barrier" and _TEMPORARY in str(attributes.get(MARKS)):
+    if op.name == "stablehlo.optimization_barrier" and _TEMPORARY in attribute(op, MARKS, {}):
         op.result.replace_all_uses_with(op.operands[0])
-    return ir.WalkResult.ADVANCE
 
 
 @functools.cache
-def _cpu_client(devices: int) -> xla_client.Client:
+def cpu_client(devices: int) -> xla_client.Client:
     """A client that JAX's table of back ends never sees, so JAX_PLATFORMS does not matter."""
     return xla_client.make_cpu_client(num_devices=devices)
 
@@ -111,7 +109,7 @@ def _compile(module: ir.Module, passes: Sequence[str], options: xla_client.Compi
     options = xla_client.CompileOptions.ParseFromString(
         options.SerializeAsString() + _SHARDINGS_AS_TABLES
     )
-    client = _cpu_client(options.num_partitions)
+    client = cpu_client(options.num_partitions)
     assignment = np.arange(options.num_partitions)[None]
     options.device_assignment = xla_client.DeviceAssignment.create(assignment)
     # Ask for replica groups as tables: the mesh form loses its device order on the way back.
@@ -148,9 +146,9 @@ _register_passes = functools.cache(stablehlo.register_stablehlo_passes)
 
 @functools.cache
 def _install_hook() -> None:
-    """For good: clearing a hook while another thread compiles for the CPU crashes."""
+    """The hook stays for good: clearing one while another thread compiles for the CPU crashes."""
     xla.register_hlo_module_transformation(
         _capture, name="jax_npu", stage=xla.PipelineStage.POST_SCHEDULER, platforms="cpu"
     )
     # Try it on an empty program first: a real one that is not stopped aborts the process.
-    _compile(ir.Module.parse(_EMPTY), (), xla_client.CompileOptions())
+    _compile(ir.Module.parse(EMPTY_PROGRAM), (), xla_client.CompileOptions())

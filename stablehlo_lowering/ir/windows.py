@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 
 class Window(NamedTuple):
@@ -29,3 +30,16 @@ class Window(NamedTuple):
 
     def unpadded(self) -> Window:
         return self._replace(low=0, high=0, spacing=1)
+
+
+def read_windows(
+    attribute: Callable[[str], Any],
+    taps: Sequence[int],
+    spacings: str = "base_dilations",
+    dilations: str = "window_dilations",
+) -> list[Window]:
+    """The windows of a StableHLO operation. A convolution has other names for its dilations."""
+    ones, padding = [1] * len(taps), attribute("padding") or [(0, 0)] * len(taps)
+    lows, highs = ([pair[side] for pair in padding] for side in (0, 1))
+    strides, *dilated = (attribute(x) or ones for x in ("window_strides", spacings, dilations))
+    return list(map(Window, taps, strides, lows, highs, *dilated))

@@ -200,8 +200,8 @@ class RaggedAllToAll(Struct, frozen=True, tag=True):
 class Start(Struct, frozen=True, tag=True):
     """Runs `steps` on a side stream, after every earlier step and beside the later ones.
 
-    Each lane runs its steps in order. Collectives never overlap each other: they belong in the
-    lane "collective", and one outside any `Start` first waits for that lane.
+    Each stream runs its steps in order. Collectives never overlap each other: they belong on the
+    stream "collective", and one outside any `Start` first waits for that stream.
     """
 
     label: str

@@ -47,7 +47,7 @@ def _lines(step: p.Step, program: p.Program) -> Iterator[str]:
             for number, branch in enumerate(step.branches):
                 yield from _block(f"case {number} of {_address(step.index)}", branch, program)
         case p.Start():
-            yield from _block(f"start {step.ticket} in the {step.lane} lane", step.steps, program)
+            yield from _block(f"start {step.ticket} on the {step.lane} stream", step.steps, program)
         case p.Done():
             yield f"done {step.ticket}"
         case _:
@@ -61,7 +61,7 @@ def _call(step: p.Step, program: p.Program) -> str:
             source, destination = _address(step.source), _address(step.destination)
             return f"{destination} = copy({source}, {step.size} bytes)"
         case p.LibraryCall():
-            return f"aclnn{step.name}({', '.join(map(_library_argument, step.arguments))})"
+            return f"aclnn{step.name}({', '.join(map(_argument, step.arguments))})"
         case p.RaggedAllToAll():
             return (
                 f"{_address(step.receive)} = ragged-all-to-all({_address(step.send)}, rows of"
@@ -110,18 +110,6 @@ def _library_call(
     return f"{_tensor(written)} = {name}({', '.join(arguments)})"
 
 
-def _library_argument(argument: p.LibraryArgument) -> str:
-    match argument:
-        case p.Tensor():
-            return _tensor(argument)
-        case p.Output():
-            return f"writes {_tensor(argument.tensor)}"
-        case tuple():
-            return f"[{', '.join(map(_library_argument, argument))}]"
-        case _:
-            return repr(argument)
-
-
 def _type(kind: p.ArrayType | p.Tensor) -> str:
     return f"{kind.dtype}[{','.join(map(str, kind.shape))}]"
 
@@ -139,7 +127,7 @@ def _address(address: p.Address) -> str:
     return "".join([name, f"+{address.offset}" if address.offset else "", *trips])
 
 
-def _argument(argument: p.Address | p.Scalar | p.Counter) -> str:
+def _argument(argument: p.Address | p.Scalar | p.Counter | p.LibraryArgument) -> str:
     match argument:
         case p.Address():
             return _address(argument)
@@ -148,3 +136,11 @@ def _argument(argument: p.Address | p.Scalar | p.Counter) -> str:
         case p.Scalar():
             # The type is not recorded. Large values are mostly floats, and read better as bits.
             return str(argument.bits) if argument.bits < 1 << 24 else hex(argument.bits)
+        case p.Tensor():
+            return _tensor(argument)
+        case p.Output():
+            return f"writes {_tensor(argument.tensor)}"
+        case tuple():
+            return f"[{', '.join(map(_argument, argument))}]"
+        case _:
+            return repr(argument)

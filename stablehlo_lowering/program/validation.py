@@ -138,12 +138,17 @@ def _check_steps(
                 )
             case p.Start():
                 has_collectives = any(isinstance(inner, p.Collective) for inner in step.steps)
-                _require(step.lane == "collective" or not has_collectives, "a lane is mistaken")
+                _require(
+                    step.lane == "collective" or not has_collectives,
+                    "a collective is on the transfer stream",
+                )
                 _check_steps(step.steps, program, buffers, nesting + 1)
                 launched = [
                     program.kernels[x.kernel] for x in step.steps if isinstance(x, p.Launch)
                 ]
-                _require(not any(x.workspace_size for x in launched), "a lane has no workspace")
+                _require(
+                    not any(x.workspace_size for x in launched), "a side stream has no workspace"
+                )
             case p.HostCallback():
                 for address, kind in step.operands + step.results:
                     if size := _size(kind):

@@ -94,7 +94,7 @@ class _Layout:
             ]
 
     def _whole(self, aval: Any) -> Ref:
-        """Numbers another array."""
+        """Gives one more array its number, and returns a ref to all of it."""
         if not isinstance(aval.dtype, np.dtype):
             raise refusal(f"a ref of type {aval.dtype}")
         self.blocks.append(aval.shape)
@@ -148,7 +148,7 @@ def _length(dimension: Any) -> int:
 
 
 def _start(dimension: Any, index: Any, length: int) -> Any:
-    """As under `interpret=True`, which slices the array after padding it to whole blocks."""
+    """Where a block starts. `interpret=True` too slices the array padded to whole blocks."""
     block, is_element = _length(dimension), isinstance(dimension, pallas.Element)
     low, high = dimension.padding if is_element else (0, 0)
     padded = low + length + high

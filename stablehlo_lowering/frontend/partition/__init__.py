@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterable
 
 import numpy as np
 from jaxlib import xla_client
 from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import sdy, stablehlo
 
 from stablehlo_lowering.frontend import xla_passes
-from stablehlo_lowering.frontend.importer import python_value
+from stablehlo_lowering.frontend.operations import attribute, find
 from stablehlo_lowering.frontend.partition import carrying, convolutions, reduce_scatter
 from stablehlo_lowering.frontend.partition.combining import bundles
 from stablehlo_lowering.frontend.partition.mending import mended
@@ -30,15 +30,16 @@ def partition(
 
     In that module, `replica_groups` list partition ids, and a permute knows the `partitions`.
     """
-    module.operation.walk(carrying.disguise)
+    carrying.disguise(module)
     xla_passes.decompose_composites(module)
     if options.executable_build_options.use_shardy_partitioner:
         module = mended(module)
-    module.operation.walk(convolutions.note_window)
+    convolutions.note_windows(module)
     proto = xla_passes.run_passes(module, _PASSES, options)
     local = xla_passes.to_stablehlo(proto)
-    local.operation.walk(carrying.reveal)
-    local.operation.walk(lambda op: _name_participants(op, local, options.num_partitions))
+    carrying.reveal(local)
+    for op in find(local):
+        _name_participants(op, local, options.num_partitions)
     convolutions.refuse_miscounted(local)
 
     hlo = xla_client.hlo.HloModule.from_serialized_hlo_module_proto(proto)
@@ -74,7 +75,7 @@ def _serialized(shardings: Iterable[xla_client.OpSharding]) -> tuple[bytes, ...]
     return tuple(sharding.SerializeToString() for sharding in shardings)
 
 
-def _name_participants(op: ir.Operation, module: ir.Module, partitions: int) -> ir.WalkResult:
+def _name_participants(op: ir.Operation, module: ir.Module, partitions: int) -> None:
     """Resolves StableHLO's four ways to read `replica_groups`, given that there is one replica."""
     attributes = op.attributes
     if "source_target_pairs" in attributes:
@@ -83,25 +84,26 @@ def _name_participants(op: ir.Operation, module: ir.Module, partitions: int) -> 
         lists_partitions = "use_global_device_ids" in attributes or op.name in _ACROSS_PARTITIONS
         if "channel_handle" not in attributes:
             groups = [[number] for number in range(partitions)]
-        elif not lists_partitions or not any(python_value(attributes["replica_groups"])):
+        elif not lists_partitions or not any(attribute(op, "replica_groups")):
             groups = [list(range(partitions))]
         elif not isinstance(attributes["replica_groups"], ir.DenseElementsAttr):
-            groups = _along_mesh_axes(str(attributes["replica_groups"]), module)
+            groups = _along_mesh_axes(attributes["replica_groups"], module)
         else:
-            return ir.WalkResult.ADVANCE
-        shape = f"{len(groups)}x{len(groups[0])}"
-        attributes["replica_groups"] = ir.Attribute.parse(f"dense<{groups}> : tensor<{shape}xi64>")
-    return ir.WalkResult.ADVANCE
+            return
+        attributes["replica_groups"] = ir.DenseElementsAttr.get(np.array(groups, np.int64).data)
 
 
-def _along_mesh_axes(groups: str, module: ir.Module) -> list[list[int]]:
+def _along_mesh_axes(groups: ir.Attribute, module: ir.Module) -> list[list[int]]:
     """Spells out groups given as mesh axes, as JAX writes them within `custom_partitioning`."""
-    symbol = re.search(r"mesh = @([\w.]+)", groups)
-    mesh = str(ir.SymbolTable(module.operation)[symbol[1]]) if symbol else ""
-    if not mesh or "device_ids" in mesh or "sub_axis" in groups:
+    along = stablehlo.ReplicaGroupMeshAxesAttr(groups)
+    named = list(map(stablehlo.AxisRefAttr, ir.ArrayAttr(along.axes)))
+    mesh = None
+    if isinstance(along.mesh, ir.FlatSymbolRefAttr):
+        mesh = sdy.MeshAttr(ir.SymbolTable(module.operation)[along.mesh.value].attributes["mesh"])
+    if mesh is None or mesh.device_ids or any(x.sub_axis_info for x in named):
         raise UnsupportedError(f"jax-npu does not support the replica groups {groups}")
-    sizes = {name: int(size) for name, size in re.findall(r'"([^"]*)"=(\d+)', mesh)}
-    axes = [list(sizes).index(name) for name in re.findall(r'name = "([^"]*)"', groups)]
+    sizes = {x.name: x.size for x in map(sdy.MeshAxisAttr, mesh.axes)}
+    axes = [list(sizes).index(x.name) for x in named]
     ids = np.arange(math.prod(sizes.values())).reshape(list(sizes.values()))
     ids = np.moveaxis(ids, axes, range(-len(axes), 0))
     return ids.reshape(-1, math.prod(ids.shape[-len(axes) :])).tolist()

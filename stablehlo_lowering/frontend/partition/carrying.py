@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from jaxlib.mlir import ir
 
-from stablehlo_lowering.frontend.importer import python_value
+from stablehlo_lowering.frontend.operations import attribute, find
 from stablehlo_lowering.frontend.xla_passes import MARKS, temporary_barrier
 
 # No two share a carrier, since XLA ignores marks when it merges equal operations.
@@ -17,41 +17,37 @@ _CARRIERS = {
     "npu.fma": "stablehlo.clamp",
     "npu.log2": "stablehlo.log",
 }
-_NAMED_BY = {"stablehlo.composite": "name", "stablehlo.custom_call": "call_target_name"}
 _NAME, _OPTIONS = "jax_npu_carried", "jax_npu_carried_options"
 
 
-def disguise(op: ir.Operation) -> ir.WalkResult:
-    """Visits the module before it is partitioned."""
-    name = python_value(op.attributes[_NAMED_BY[op.name]]) if op.name in _NAMED_BY else None
-    if name in _CARRIERS:
-        options = op.attributes.get("mhlo.backend_config", "{}")
-        marks = ir.DictAttr.get(
-            {_NAME: ir.StringAttr.get(name), _OPTIONS: ir.StringAttr.get(str(options))}
-        )
-        with ir.InsertionPoint(op), op.location:
-            # The barrier keeps XLA from computing the carrier, or merging it with a real one.
-            operands = [temporary_barrier(op.operands[0]).result, *list(op.operands)[1:]]
-            carrier = ir.Operation.create(_CARRIERS[name], [op.result.type], operands)
-        carrier.attributes[MARKS] = marks
-        op.result.replace_all_uses_with(carrier.result)
-        op.erase()
-    return ir.WalkResult.ADVANCE
-
-
-def reveal(op: ir.Operation) -> ir.WalkResult:
-    """Visits the partitioned module."""
-    marks = python_value(op.attributes[MARKS]) if MARKS in op.attributes else {}
-    if op.name == _CARRIERS.get(marks.get(_NAME, "")):
-        attributes = {
-            "call_target_name": ir.StringAttr.get(marks[_NAME]),
-            "mhlo.backend_config": ir.Attribute.parse(marks[_OPTIONS]),
-        }
-        with ir.InsertionPoint(op), op.location:
-            operands = list(op.operands)
-            call = ir.Operation.create(
-                "stablehlo.custom_call", [op.result.type], operands, attributes
+def disguise(module: ir.Module) -> None:
+    """Puts carriers in the place of our operations, before the module is partitioned."""
+    for op in find(module, "stablehlo.composite", "stablehlo.custom_call"):
+        if (name := attribute(op, "name") or attribute(op, "call_target_name")) in _CARRIERS:
+            options = str(op.attributes.get("mhlo.backend_config", "{}"))
+            marks = ir.DictAttr.get(
+                {_NAME: ir.StringAttr.get(name), _OPTIONS: ir.StringAttr.get(options)}
             )
-        op.result.replace_all_uses_with(call.result)
-        op.erase()
-    return ir.WalkResult.ADVANCE
+            with ir.InsertionPoint(op), op.location:
+                # The barrier keeps XLA from computing the carrier, or merging it with a real one.
+                op.operands[0] = temporary_barrier(op.operands[0]).result
+            _substitute(op, _CARRIERS[name], {MARKS: marks})
+
+
+def reveal(module: ir.Module) -> None:
+    """Turns the carriers in the partitioned module into our custom calls."""
+    for op in find(module, *_CARRIERS.values()):
+        marks = attribute(op, MARKS, {})
+        if op.name == _CARRIERS.get(marks.get(_NAME, "")):
+            attributes = {
+                "call_target_name": ir.StringAttr.get(marks[_NAME]),
+                "mhlo.backend_config": ir.Attribute.parse(marks[_OPTIONS]),
+            }
+            _substitute(op, "stablehlo.custom_call", attributes)
+
+
+def _substitute(op: ir.Operation, name: str, attributes: dict[str, ir.Attribute]) -> None:
+    with ir.InsertionPoint(op), op.location:
+        new = ir.Operation.create(name, [op.result.type], list(op.operands), attributes)
+    op.result.replace_all_uses_with(new.result)
+    op.erase()

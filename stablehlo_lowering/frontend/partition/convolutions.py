@@ -13,7 +13,7 @@ import re
 import jaxlib.version
 from jaxlib.mlir import ir
 
-from stablehlo_lowering.frontend.importer import python_value
+from stablehlo_lowering.frontend.operations import attribute, find
 from stablehlo_lowering.ir.errors import UnsupportedError
 from stablehlo_lowering.ir.location import Location
 from stablehlo_lowering.ir.sizes import ceil_divide
@@ -25,42 +25,33 @@ _BETWEEN_SUMS = (_ALL_REDUCE, "stablehlo.dynamic_slice", "stablehlo.slice", "sta
 _NOTE = re.compile(r"<window ([\d,]+)>")
 
 
-def note_window(op: ir.Operation) -> ir.WalkResult:
-    """Visits the module before it is partitioned."""
-    if _IS_AFFECTED and op.name == _CONVOLUTION:
+def note_windows(module: ir.Module) -> None:
+    """Writes each convolution's whole window into its name, before the module is partitioned."""
+    for op in find(module, _CONVOLUTION) if _IS_AFFECTED else ():
         note = f"<window {','.join(map(str, _window(op)))}>"
         named = op.location if isinstance(op.location, ir.NameLoc) else None
         name, child = (named.name_str, named.child_loc) if named else ("", op.location)
         op.location = ir.Location.name(name + note, child)
-    return ir.WalkResult.ADVANCE
 
 
 def refuse_miscounted(module: ir.Module) -> None:
     """Raises if the partitioned module counts a piece of some convolution twice."""
-    found: list[ir.Operation] = []
-
-    def visit(op: ir.Operation) -> ir.WalkResult:
+    for op in find(module) if _IS_AFFECTED else ():
         if isinstance(op.location, ir.NameLoc) and (note := _NOTE.search(op.location.name_str)):
             name = op.location.name_str.replace(note[0], "")
             op.location = ir.Location.name(name, op.location.child_loc)
             if op.name == _CONVOLUTION and _is_miscounted(op, list(map(int, note[1].split(",")))):
-                found.append(op)
-        return ir.WalkResult.ADVANCE
-
-    if _IS_AFFECTED:
-        module.operation.walk(visit)
-    if found:
-        raise UnsupportedError(
-            f"jax-npu cannot compile this convolution: jaxlib {jaxlib.version.__version__} gives a"
-            " wrong sum when it is split along a spatial axis and replicated over another mesh"
-            " axis. Leave jax_use_shardy_partitioner on, or use JAX 0.12\n"
-            f"  from {Location(found[0].location).describe()}"
-        )
+                raise UnsupportedError(
+                    f"jax-npu cannot compile this convolution: jaxlib {jaxlib.version.__version__}"
+                    " gives a wrong sum when it is split along a spatial axis and replicated over"
+                    " another mesh axis. Leave jax_use_shardy_partitioner on, or use JAX 0.12\n"
+                    f"  from {Location(op.location).describe()}"
+                )
 
 
 def _window(op: ir.Operation) -> list[int]:
     """The lengths of the axes that are summed: the features, and then the spatial ones."""
-    numbers = python_value(op.attributes["dimension_numbers"])
+    numbers = attribute(op, "dimension_numbers")
     axes = (numbers["kernel_input_feature_dimension"], *numbers["kernel_spatial_dimensions"])
     return [ir.ShapedType(op.operands[1].type).shape[axis] for axis in axes]
 
@@ -82,8 +73,6 @@ def _terms_summed(value: ir.Value) -> int:
     for use in value.uses:
         user = use.owner.operation
         if user.name in _BETWEEN_SUMS and len(user.results) == 1:
-            groups = user.attributes["replica_groups"] if user.name == _ALL_REDUCE else None
-            return _terms_summed(user.result) * (
-                1 if groups is None else len(python_value(groups)[0])
-            )
+            ranks = len(attribute(user, "replica_groups")[0]) if user.name == _ALL_REDUCE else 1
+            return ranks * _terms_summed(user.result)
     return 1

@@ -147,7 +147,7 @@ def _reduction(op: Op) -> Value:
 
 
 def _variadic(op: Op) -> list[Value]:
-    """Takes any number of arrays, so each plane can be one of them."""
+    """These operations take any number of arrays, so each plane can be one of them."""
     regions = [_on_planes(region) for region in op.regions]
     return unflatten(replay(op, flatten(op.operands), flat_types(op.types), regions), op.types)
 
@@ -203,7 +203,7 @@ def _half(combiner: Graph, index: int) -> Graph | None:
     "step",
 )
 def _in_memory(op: Op) -> list[Value]:
-    """Works on interleaved arrays, whose new last axis no attribute mentions."""
+    """These operations work on interleaved arrays, whose new last axis no attribute mentions."""
     reducers = [_half(_on_planes(region), 0) for region in op.regions]
     sums = [x for x in reducers if x is not None and ops.reduction_kind(x) == "add"]
     if len(sums) < len(reducers):

@@ -64,7 +64,7 @@ def multiply(z: Planes, w: Planes) -> Planes:
 
 
 def divide(z: Planes, w: Planes) -> Planes:
-    """Smith's way: both are first turned so that the divisor's real part is the larger."""
+    """Smith's method: both numbers are turned so that the divisor's real part is the larger."""
     is_steep = _abs(w.re) < _abs(w.im)
     (a, b), (c, d) = (_where(is_steep, _over_i(x), x) for x in (z, w))
     ratio = select(_abs(c).eq(_abs(d)), ops.apply("sign", c) * ops.apply("sign", d), d / c)

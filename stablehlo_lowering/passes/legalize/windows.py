@@ -13,7 +13,7 @@ from stablehlo_lowering.ir.graph import Graph, Op, Rules, Value, constant, full
 from stablehlo_lowering.ir.long_products import reduce_in_range
 from stablehlo_lowering.ir.regions import plain_comparison, scalar_region, vectorized
 from stablehlo_lowering.ir.sizes import ceil_divide
-from stablehlo_lowering.ir.windows import Window
+from stablehlo_lowering.ir.windows import Window, read_windows
 from stablehlo_lowering.kernels.running_totals import cumulative
 
 RULES = Rules()
@@ -22,14 +22,8 @@ _MAX_UNROLLED = 16  # Taps. Up to here a window is one elementwise expression, w
 
 
 def _axes(op: Op) -> list[Window]:
-    rank = op.operands[0].rank
-    taps, strides, spacings, dilations = (
-        op.attrs.get(name) or (1,) * rank
-        for name in ("window_dimensions", "window_strides", "base_dilations", "window_dilations")
-    )
-    padding = op.attrs.get("padding") or ((0, 0),) * rank
-    lows, highs = ([pair[side] for pair in padding] for side in (0, 1))
-    return list(map(Window, taps, strides, lows, highs, spacings, dilations))
+    taps = op.attrs.get("window_dimensions") or [1] * op.operands[0].rank
+    return read_windows(op.attrs.get, taps)
 
 
 def _windows(x: Value, fill: Value | float, axes: Sequence[Window]) -> Value:

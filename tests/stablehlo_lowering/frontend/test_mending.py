@@ -243,3 +243,17 @@ def test_fma_rounds_once_and_powers_of_two_are_exact():
 @pytest.mark.parametrize("seed", range(len(random_shardings.KINDS)))
 def test_a_random_sharding_agrees_with_one_device(seed):
     random_shardings.Case(seed).check()
+
+
+@pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="its partitioner counts rightly")
+def test_without_shardy_a_miscounted_convolution_is_refused():
+    def convolve(a, b):
+        return lax.conv(a, b, (1, 1), ((1, 1), (1, 1)))
+
+    along = on([2, 2], None, None, "x")
+    jax.config.update("jax_use_shardy_partitioner", False)
+    try:
+        with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?s)wrong sum.*test_mending\.py"):
+            jax.jit(convolve, in_shardings=(along, along))(*whole(2, 2, 4, 16, 4))
+    finally:
+        jax.config.update("jax_use_shardy_partitioner", True)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 
 from jaxlib.mlir import ir
 
+from stablehlo_lowering.frontend.operations import find
 from stablehlo_lowering.frontend.partition.mending import (
     convolutions,
     fft,
@@ -19,12 +20,7 @@ from stablehlo_lowering.frontend.partition.mending import (
     pooling,
 )
 from stablehlo_lowering.frontend.partition.mending.arrays import Array, Site, constrained
-from stablehlo_lowering.frontend.partition.mending.propagation import (
-    copy_of,
-    find,
-    foresee,
-    separate_calls,
-)
+from stablehlo_lowering.frontend.partition.mending.propagation import foresee, with_separate_calls
 from stablehlo_lowering.frontend.partition.mending.shardings import Sharding
 
 # Each gives the operation's new results, or None if the partitioner can be trusted with it.
@@ -43,17 +39,16 @@ _MENDS: dict[str, Callable[[Site], Sequence[Array] | None]] = {
 
 def mended(module: ir.Module) -> ir.Module:
     """The module itself, or a mended copy."""
-    if not find(module.operation, _MENDS):
+    if not find(module, *_MENDS):
         return module
-    copy = copy_of(module)
-    separate_calls(copy)
-    foreseen = foresee(copy, find(copy.operation, _MENDS))
+    copy = with_separate_calls(module)
+    foreseen = foresee(copy, find(copy, *_MENDS))
     changes = [_mend(op, shardings) for op, shardings in foreseen.items()]
     return copy if any(changes) else module
 
 
 def _mend(op: ir.Operation, shardings: Sequence[Sharding]) -> bool:
-    """Constrains even what it leaves alone, so that XLA shards it as it was judged."""
+    """Whether `op` needed mending. Its arrays always get the shardings that were foreseen."""
     if any(0 in x.type.shape for x in (*op.operands, *op.results)):  # No element moves.
         return False
     with ir.InsertionPoint(op), op.location:

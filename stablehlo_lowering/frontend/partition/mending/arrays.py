@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from jax.interpreters.mlir import ir_constant
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy, stablehlo
 
 from stablehlo_lowering.frontend import xla_passes
-from stablehlo_lowering.frontend.importer import python_value
+from stablehlo_lowering.frontend.importer import element_type, python_value
+from stablehlo_lowering.frontend.operations import attribute
 from stablehlo_lowering.frontend.partition.mending.shardings import Sharding, Split
 
 Shape = Sequence[int]
@@ -36,50 +39,43 @@ class Array:
 
     def scalar(self, number: float) -> Array:
         """A constant of this array's type."""
-        element = self.element_type
-        type_ = ir.RankedTensorType.get((), element)
-        value: ir.Attribute
-        if isinstance(element, ir.FloatType):
-            value = ir.DenseElementsAttr.get_splat(type_, ir.FloatAttr.get(element, number))
-        else:
-            text = f"({number:.1f}, 0.0)" if isinstance(element, ir.ComplexType) else str(number)
-            value = ir.Attribute.parse(f"dense<{text}> : {type_}")
-        return Array(stablehlo.ConstantOp(value).result, self.sharding.with_splits(()))
+        value = ir_constant(np.array(number).astype(element_type(self.element_type)))
+        return Array(value, self.sharding.with_splits(()))
 
     def resharded(self, sharding: Sharding) -> Array:
-        """Of a copy, since Shardy would hand the result to this array's later users too."""
+        """Reshards a copy, since Shardy would hand the result to this array's later users too."""
         return self if sharding == self.sharding else constrained(self.own_copy().value, sharding)
 
     def own_copy(self) -> Array:
-        """The partitioner keeps the halos of each array for reuse, but forgets what filled them."""
+        """A copy, since the partitioner reuses an array's halos but forgets what filled them."""
         return constrained(xla_passes.temporary_barrier(self.value).result, self.sharding)
 
     def split(self, axis: int, blocks: int, inner: Split = ()) -> Array:
-        """With two axes for that one: blocks, and their elements, which take the `inner` split."""
+        """Cuts an axis in two: the blocks, and their elements, which take the `inner` split."""
         shape = replacing(self.shape, axis, blocks, self.shape[axis] // blocks)
         outer = tuple(x for x in self.sharding.splits[axis] if x not in inner)
         sharding = self.sharding.replacing(axis, outer, inner)
         return emit("reshape", [self], shape, sharding)
 
     def merged(self, axis: int) -> Array:
-        """With one axis for that and the next."""
+        """Makes one axis of `axis` and the next."""
         shape, splits = self.shape, list(self.sharding.splits)
         shape[axis : axis + 2] = [shape[axis] * shape[axis + 1]]
         splits[axis : axis + 2] = [splits[axis] + splits[axis + 1]]
         return emit("reshape", [self], shape, self.sharding.with_splits(splits))
 
     def moved(self, axis: int, place: int) -> Array:
-        """Transposed, so that `axis` comes to that place."""
+        """Transposes the array so that `axis` comes to `place`."""
         order = [i for i in range(len(self.shape)) if i != axis]
         order.insert(place, axis)
         sharding = self.sharding.with_splits(self.sharding.splits[i] for i in order)
         shape = [self.shape[i] for i in order]
         return emit("transpose", [self], shape, sharding, permutation=integers(order))
 
-    def converted(self, element_type: ir.Type) -> Array:
-        if element_type == self.element_type:
+    def converted(self, element: ir.Type) -> Array:
+        if element == self.element_type:
             return self
-        return emit("convert", [self], self.shape, self.sharding, element_type)
+        return emit("convert", [self], self.shape, self.sharding, element)
 
     def summed(self, axis: int) -> Array:
         type_ = ir.RankedTensorType.get(replacing(self.shape, axis), self.element_type)
@@ -100,7 +96,7 @@ class Site:
     results: list[Array]
 
     def get(self, name: str, default: Any = None) -> Any:
-        return python_value(self.op.attributes[name]) if name in self.op.attributes else default
+        return attribute(self.op, name, default)
 
     def unchanged(self) -> list[Array]:
         results = self._clone(self.operands).results
@@ -111,8 +107,8 @@ class Site:
     ) -> list[Array]:
         """The same operation on other operands. All its results have that shape and sharding."""
         op = self._clone(operands)
-        for name, attribute in changed.items():
-            op.attributes[name] = attribute
+        for name, new in changed.items():
+            op.attributes[name] = new
         for result in op.results:
             result.set_type(ir.RankedTensorType.get(shape, result.type.element_type))
         return [constrained(result, sharding) for result in op.results]
@@ -120,7 +116,7 @@ class Site:
     def on_each_shard(
         self, operands: Sequence[Array], shape: Shape, sharding: Sharding, **changed: ir.Attribute
     ) -> Array:
-        """As `again`, but as in a `shard_map`, so the partitioner has no say. Shards are even."""
+        """Does `again` inside a `shard_map`, where the partitioner has no say. Shards are even."""
 
         def shard_type(x: Array) -> ir.Type:
             return ir.RankedTensorType.get(x.sharding.shard_shape(x.shape), x.element_type)
@@ -164,11 +160,11 @@ def emit(
     operands: Sequence[Array],
     shape: Shape,
     sharding: Sharding,
-    element_type: ir.Type | None = None,
+    element: ir.Type | None = None,
     **attributes: ir.Attribute,
 ) -> Array:
     """A StableHLO operation. By default, its result has the type of the first operand."""
-    type_ = ir.RankedTensorType.get(shape, element_type or operands[0].element_type)
+    type_ = ir.RankedTensorType.get(shape, element or operands[0].element_type)
     op = ir.Operation.create(f"stablehlo.{name}", [type_], [x.value for x in operands], attributes)
     return constrained(op.result, sharding)
 

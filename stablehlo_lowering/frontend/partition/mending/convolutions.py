@@ -31,13 +31,9 @@ from stablehlo_lowering.frontend.partition.mending.moves import (
     with_halos,
 )
 from stablehlo_lowering.frontend.partition.mending.shardings import Sharding, Split, shard_count
-from stablehlo_lowering.frontend.partition.mending.windows import (
-    placement,
-    read_windows,
-    tamed,
-)
+from stablehlo_lowering.frontend.partition.mending.windows import placement, tamed
 from stablehlo_lowering.ir.sizes import ceil_divide
-from stablehlo_lowering.ir.windows import Window
+from stablehlo_lowering.ir.windows import Window, read_windows
 
 _NO_AXIS = -1
 
@@ -105,7 +101,7 @@ class _Convolution:
         axes = (numbers[f"{x}_spatial_dimensions"] for x in ("input", "kernel", "output"))
         self._spatial = list(map(_Role, *axes))
         taps = [filters.shape[x.filters] for x in self._spatial]
-        windows = read_windows(site, taps, "lhs_dilation", "rhs_dilation")
+        windows = read_windows(site.get, taps, "lhs_dilation", "rhs_dilation")
         can_share_taps = self._sum in roles and not any(site.get("window_reversal", ()))
         for axis, count in zip(self._spatial, taps, strict=True):
             # A gradient of filters has few windows, which are long.
@@ -140,7 +136,7 @@ class _Convolution:
         return role != self._groups or self._group_count % shards == 0
 
     def _shardings(self, plan: Sharing) -> list[Sharding]:
-        """Of the images, the filters and the result."""
+        """The shardings of the images, the filters and the result."""
         shardings = []
         for which, x in enumerate(self._arrays):
             splits = {role.axes[which]: split for role, split in plan.items()}
@@ -300,7 +296,7 @@ def _windows_along(axis: _Role) -> _Role:
 
 
 def _undilated(work: _Work, axis: _Role) -> _Work:
-    """With the zeros between the pixels written out."""
+    """Writes out the zeros that dilation puts between the pixels."""
     images, window = work.images, work.windows[axis]
     if window.spacing == 1:
         return work

@@ -42,7 +42,7 @@ def mend_gather(site: Site) -> list[Array] | None:
 
 
 def _plain_indices(indices: Array, coordinates: int) -> Array:
-    """With all coordinates of an index on one device, in a type that holds any shard's offset."""
+    """Puts all coordinates of an index on one device, in a type that holds any shard's offset."""
     if ir.IntegerType(indices.element_type).width < 32:
         indices = indices.converted(ir.IntegerType.get_signless(32))
     return indices.resharded(indices.sharding.whole_along(coordinates))

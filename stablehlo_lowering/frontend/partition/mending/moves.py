@@ -70,13 +70,13 @@ def _pad(x: Array, fill: Array, paddings: Sequence[Padding], sharding: Sharding)
 
 
 def _spread(x: Array, fill: Array, axis: int, gap: int) -> Array:
-    """With `gap` fills after each element, and perhaps more at the end. No device needs another."""
+    """Puts `gap` fills after each element, and perhaps more at the end, moving no data."""
     x = evened(x, fill, axis)
     return stretch(x.split(axis, x.shape[axis]), fill, axis + 1, 0, gap + 1).merged(axis)
 
 
 def stretch(x: Array, fill: Array, axis: int, start: int, length: int) -> Array:
-    """That part of the axis, with `fill` where it reaches beyond the array."""
+    """`length` elements from `start` on, with `fill` where they reach beyond the array."""
     padding = Padding(-start, start + length - x.shape[axis])
     if not any(padding):
         return x
@@ -84,7 +84,7 @@ def stretch(x: Array, fill: Array, axis: int, start: int, length: int) -> Array:
 
 
 def evened(x: Array, fill: Array, axis: int) -> Array:
-    """Filled up at the end, so that all shards are as long."""
+    """Fills the axis up at its end, so that all shards are equally long."""
     return stretch(x, fill, axis, 0, round_up(x.shape[axis], x.sharding.count(axis)))
 
 

@@ -11,20 +11,16 @@ from stablehlo_lowering.frontend.importer import python_value
 from stablehlo_lowering.frontend.partition.mending.arrays import Array, Site, integers, replacing
 from stablehlo_lowering.frontend.partition.mending.moves import cut_to, sliced, with_halos
 from stablehlo_lowering.frontend.partition.mending.shardings import Sharding
-from stablehlo_lowering.frontend.partition.mending.windows import (
-    placement,
-    read_windows,
-    tamed,
-)
+from stablehlo_lowering.frontend.partition.mending.windows import placement, tamed
 from stablehlo_lowering.ir.sizes import ceil_divide
-from stablehlo_lowering.ir.windows import Window
+from stablehlo_lowering.ir.windows import Window, read_windows
 
 _LOSERS = {"GE": -math.inf, "LE": math.inf}
 _TYPES_WITH_INFINITY = ("f16", "bf16", "f32", "f64")
 
 
 def _windows(site: Site) -> list[Window]:
-    return read_windows(site, site.get("window_dimensions"), "base_dilations", "window_dilations")
+    return read_windows(site.get, site.get("window_dimensions"))
 
 
 def _crossing(windows: Sequence[Window], sharding: Sharding) -> list[int]:

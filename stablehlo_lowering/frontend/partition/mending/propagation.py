@@ -5,71 +5,51 @@ from __future__ import annotations
 import math
 from collections.abc import Container, Sequence
 
-from jaxlib.mlir import ir, passmanager
+from jax.interpreters.mlir import module_to_bytecode
+from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy
 
 from stablehlo_lowering.frontend.importer import python_value
+from stablehlo_lowering.frontend.operations import attribute, find, run_pipeline
 from stablehlo_lowering.frontend.partition.mending.shardings import MeshAxis, Sharding, Split
 
-_SHARDING, _NUMBER = "sdy.sharding", "jax_npu.number"
+_SHARDING, _CLONE_OF, _NUMBER = "sdy.sharding", "sdy.original_func_name", "jax_npu.number"
 
 
-def find(within: ir.Operation, names: Container[str]) -> list[ir.Operation]:
-    found = []
-
-    def visit(op: ir.Operation) -> ir.WalkResult:
-        if op.name in names:
-            found.append(op)
-        return ir.WalkResult.ADVANCE
-
-    within.walk(visit)
-    return found
-
-
-def copy_of(module: ir.Module) -> ir.Module:
-    copy = ir.Module.create(module.operation.location)
-    for name in module.operation.attributes:
-        copy.operation.attributes[name] = module.operation.attributes[name]
-    for op in module.body.operations:
-        op.operation.clone(ir.InsertionPoint(copy.body))
+def with_separate_calls(module: ir.Module) -> ir.Module:
+    """A copy in which each call has a function of its own, since two may be sharded differently."""
+    copy = ir.Module.parse(module_to_bytecode(module))
+    run_pipeline(copy, "sdy-flatten-call-graph")
+    for function in find(copy, "func.func"):
+        if _CLONE_OF in function.attributes:  # By this, Shardy would merge the functions again.
+            del function.attributes[_CLONE_OF]
     return copy
-
-
-def separate_calls(module: ir.Module) -> None:
-    """Gives each call a function of its own, since two may be sharded differently."""
-    symbols, called = ir.SymbolTable(module.operation), set()
-    calls = find(symbols["main"].operation, ["func.call"])
-    for call in calls:
-        function = symbols[python_value(call.attributes["callee"])].operation
-        if function in called:
-            function = function.clone(ir.InsertionPoint(module.body)).operation
-            name = symbols.insert(function)  # This makes the name unique.
-            call.attributes["callee"] = ir.FlatSymbolRefAttr.get(name.value)
-        called.add(function)
-        calls += find(function, ["func.call"])
 
 
 def foresee(module: ir.Module, ops: Sequence[ir.Operation]) -> dict[ir.Operation, list[Sharding]]:
     """The shardings of the operands and then the results, for those ops that have any cut."""
     for number, op in enumerate(ops):
         op.attributes[_NUMBER] = ir.StringAttr.get(str(number))
-    copy = copy_of(module)
+    copy = module.operation.clone(ip=False).operation
     for op in ops:
         del op.attributes[_NUMBER]
 
-    for composite in find(copy.operation, ["stablehlo.composite"]):
+    for composite in find(copy, "stablehlo.composite"):
         _explain(composite)
-    passmanager.PassManager.parse("builtin.module(sdy-propagation-pipeline)").run(copy.operation)
-    symbols, foreseen = ir.SymbolTable(copy.operation), {}
-    for twin in find(copy.operation, {op.name for op in ops}):
+    run_pipeline(copy, "sdy-propagation-pipeline")
+    symbols, foreseen = ir.SymbolTable(copy), {}
+    for twin in find(copy, *{op.name for op in ops}):
         shardings = _on_one_mesh([*twin.operands, *twin.results], symbols)
         if shardings and _NUMBER in twin.attributes:
-            foreseen[ops[int(python_value(twin.attributes[_NUMBER]))]] = shardings
+            foreseen[ops[int(attribute(twin, _NUMBER))]] = shardings
     return foreseen
 
 
 def _on_one_mesh(values: Sequence[ir.Value], symbols: ir.SymbolTable) -> list[Sharding] | None:
-    """That of the last value which is cut. A `Sharding` cannot describe partial sums."""
+    """The values' shardings, on the mesh of the last value which is cut.
+
+    It is None if none is cut, or if one holds partial sums, which a `Sharding` cannot describe.
+    """
     attributes = list(map(_attribute_of, values))
     if any(x is not None and x.unreduced_axes for x in attributes):
         return None
@@ -87,9 +67,9 @@ def _on_one_mesh(values: Sequence[ir.Value], symbols: ir.SymbolTable) -> list[Sh
 
 
 def _read(
-    attribute: sdy.TensorShardingAttr, manual: Container[str], symbols: ir.SymbolTable
+    given: sdy.TensorShardingAttr, manual: Container[str], symbols: ir.SymbolTable
 ) -> Sharding:
-    mesh = sdy.MeshAttr(symbols[python_value(attribute.mesh_or_ref)].attributes["mesh"])
+    mesh = sdy.MeshAttr(symbols[python_value(given.mesh_or_ref)].attributes["mesh"])
     sizes = {x.name: x.size for x in map(sdy.MeshAxisAttr, mesh.axes)}
 
     def split(dimension: ir.Attribute) -> Split:
@@ -101,15 +81,15 @@ def _read(
                 axes.append(MeshAxis(axis.name, size, part is not None, axis))
         return tuple(axes)
 
-    splits = tuple(map(split, attribute.dimension_shardings))
-    return Sharding(attribute.mesh_or_ref, math.prod(sizes.values()), splits)
+    splits = tuple(map(split, given.dimension_shardings))
+    return Sharding(given.mesh_or_ref, math.prod(sizes.values()), splits)
 
 
 def _explain(op: ir.Operation) -> None:
     """XLA propagates through `erf` and `top_k`, but Shardy by itself stops at any composite."""
     lengths = list(op.operands[0].type.shape)
     taken = given = list(range(len(lengths)))
-    if python_value(op.attributes["name"]) == "chlo.top_k":
+    if attribute(op, "name") == "chlo.top_k":
         given = [*taken[:-1], len(lengths)]
         lengths.append(op.results[0].type.shape[-1])
     operand, result = (

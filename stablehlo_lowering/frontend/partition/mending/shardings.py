@@ -40,7 +40,7 @@ class Sharding:
         return replace(self, splits=tuple(splits))
 
     def replacing(self, axis: int, *splits: Split) -> Sharding:
-        """For an array that has these axes in the place of that one."""
+        """The sharding of an array in which axes with these `splits` replace `axis`."""
         return self.with_splits((*self.splits[:axis], *splits, *self.splits[axis + 1 :]))
 
     def whole_along(self, *axes: int) -> Sharding:
@@ -50,7 +50,7 @@ class Sharding:
         return [length // self.count(axis) for axis, length in enumerate(shape)]
 
     def attribute(self) -> ir.Attribute:
-        """It is closed, so that propagation adds nothing."""
+        """Shardy's form of the sharding. It is closed, so that propagation adds nothing."""
         axes = ([axis.attribute for axis in split] for split in self.splits)
         dimensions = [sdy.DimensionShardingAttr.get(x, is_closed=True) for x in axes]
         return sdy.TensorShardingAttr.get(self.mesh, dimensions)

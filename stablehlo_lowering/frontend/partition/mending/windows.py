@@ -7,18 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 from jaxlib.mlir import ir
 
-from stablehlo_lowering.frontend.partition.mending.arrays import Array, Site, integers
+from stablehlo_lowering.frontend.partition.mending.arrays import Array, integers
 from stablehlo_lowering.frontend.partition.mending.moves import Padding, padded
 from stablehlo_lowering.ir.windows import Window
-
-
-def read_windows(site: Site, taps: Sequence[int], spacings: str, dilations: str) -> list[Window]:
-    """Operations differ in what they name those two attributes."""
-    ones = [1] * len(taps)
-    padding = site.get("padding") or [(0, 0)] * len(taps)
-    lows, highs = ([pair[side] for pair in padding] for side in (0, 1))
-    strides, *dilated = (site.get(x) or ones for x in ("window_strides", spacings, dilations))
-    return list(map(Window, taps, strides, lows, highs, *dilated))
 
 
 def placement(windows: Sequence[Window]) -> dict[str, ir.Attribute]:
