@@ -1,7 +1,8 @@
 """Reads a StableHLO module into a graph.
 
-Operations keep their StableHLO names, prefixed "stablehlo.", unless they are elementwise or
-control flow. Calls are inlined and tuples dissolved. Attributes become hashable Python values.
+Operations keep their StableHLO names, prefixed "stablehlo.", unless they are elementwise, control
+flow, or taken by a rule of `canonical.py`. Calls are inlined and tuples dissolved. Attributes
+become hashable Python values.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
+from stablehlo_lowering.frontend import canonical
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.definitions import ELEMENTWISE
 from stablehlo_lowering.ir.errors import LimitError, UnsupportedError
@@ -60,7 +62,7 @@ def import_module(
     module: ir.Module, keep_composite: Callable[[str], bool], rules: Rules | None = None
 ) -> Graph:
     """The module's `main`, under `rules`. A composite is decomposed unless it is one to keep."""
-    return _Importer(module, keep_composite, rules or Rules()).function("main")
+    return _Importer(module, keep_composite, canonical.RULES.joined(rules or {})).function("main")
 
 
 def element_type(type_: ir.Type) -> dtypes.DType:

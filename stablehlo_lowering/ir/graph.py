@@ -380,6 +380,13 @@ def _matched(a: Value, b: Operand) -> tuple[Value, Value]:
     return full(shape, a, a.dtype), full(shape, b, a.dtype)
 
 
+def _awaits_legalizing(view: Value) -> bool:
+    """Whether it is a view of a StableHLO operation, such as a product, that may yet absorb it."""
+    while op := view.made_by("view", "reshape"):
+        view = op.operands[0]
+    return view.op is not None and view.op.name.startswith("stablehlo.")
+
+
 def trace_open(
     function: Callable[..., Iterable[Value]], types: Iterable[Type], rules: Rules | None = None
 ) -> tuple[Graph, list[Value]]:
@@ -408,7 +415,7 @@ def trace_open(
             return
         inside.add(value)
         # What costs nothing is repeated inside, where it stays visible to rules and to fusion.
-        if value.op is not None and value.op.is_free:
+        if value.op is not None and value.op.is_free and not _awaits_legalizing(value):
             for operand in value.op.operands:
                 reach(operand)
             borrowed.append(value.op)

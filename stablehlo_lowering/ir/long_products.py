@@ -15,22 +15,21 @@ import numpy as np
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.dtypes import F64, I32, I64, DType
 from stablehlo_lowering.ir.graph import Graph, Value
-from stablehlo_lowering.ir.spelling import spelled
+from stablehlo_lowering.ir.patterns import named, returns
 
 Combine = Callable[[Sequence[Value], Sequence[Value], Graph], Sequence[Value]]
 
 _MOST_IN_ORDER = 16  # So few factors are multiplied one after the other.
 _MOST_FRACTIONS = 64  # Each is below 2, so their product is far from overflowing.
-_COMPLEX_PRODUCT = ["subtract(multiply(a b) multiply(i j))", "add(multiply(a j) multiply(i b))"]
+_A, _B, _C, _D = map(named, "abcd")
+_COMPLEX_PRODUCT = _A * _C - _B * _D, _A * _D + _B * _C  # Of a + bi and c + di.
 
 
 def is_product(body: Graph) -> bool:
     """Whether it multiplies two floats, or two complex numbers that are given as planes."""
     if not dtypes.is_float(body.results[0].dtype):
         return False
-    if len(body.results) == 2 and len(body.ops) == 6:
-        return spelled(body) == _COMPLEX_PRODUCT
-    return ops.reduction_kind(body) == "multiply"
+    return ops.reduction_kind(body) == "multiply" or returns(body, "abcd", _COMPLEX_PRODUCT)
 
 
 def reduce_in_range(x: Value, kind: str, axes: Iterable[int]) -> Value:

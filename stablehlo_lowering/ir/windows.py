@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from stablehlo_lowering.ir.graph import Op
+
 
 class Window(NamedTuple):
     """How windows move along one axis. `spacing` dilates the array, and `dilation` the window."""
@@ -43,3 +45,9 @@ def read_windows(
     lows, highs = ([pair[side] for pair in padding] for side in (0, 1))
     strides, *dilated = (attribute(x) or ones for x in ("window_strides", spacings, dilations))
     return list(map(Window, taps, strides, lows, highs, *dilated))
+
+
+def windows_of(op: Op) -> list[Window]:
+    """One for each axis of a `reduce_window` or a `select_and_scatter`."""
+    taps = op.attrs.get("window_dimensions") or [1] * op.operands[0].rank
+    return read_windows(op.attrs.get, taps)

@@ -13,14 +13,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from stablehlo_lowering.ir import dtypes, ops
+from stablehlo_lowering.ir import ops
 from stablehlo_lowering.ir.addressing.strided import window_of
+from stablehlo_lowering.ir.constants import evaluate
 from stablehlo_lowering.ir.definitions import Role
-from stablehlo_lowering.ir.folding.algebra import exact_function
 from stablehlo_lowering.ir.graph import (
     Graph,
     Op,
@@ -37,7 +37,6 @@ from stablehlo_lowering.passes.simplify import SIMPLIFY
 from stablehlo_lowering.target.chips import COPY_ALIGNMENT
 
 _MOST_TRIPS = 1 << 22  # A start is worked out for every trip, to see that it moves evenly.
-_MOST_STEPS = 16  # Operations between the counter and a start.
 _MOST_SEARCHED = 64  # Values looked at between a slice that is written and the one that was read.
 
 
@@ -188,7 +187,7 @@ class _Walker:
             return None
         offsets = np.full(self._count, window.offset)
         for index, limit, stride in window.dynamic:
-            if (starts := self._in_each_trip(index, _MOST_STEPS)) is None:
+            if (starts := self._in_each_trip(index)) is None:
                 return None
             offsets += np.clip(starts.astype(np.float64), 0, limit).astype(np.int64) * stride
         strides, itemsize = np.diff(offsets), op.result.dtype.itemsize
@@ -199,24 +198,9 @@ class _Walker:
     def always_holds(self, flag: Value | None) -> bool:
         if flag is None or self._count > _MOST_TRIPS:
             return False
-        values = self._in_each_trip(flag, _MOST_STEPS)
+        values = self._in_each_trip(flag)
         return values is not None and bool(values.all())
 
-    def _in_each_trip(self, value: Value, steps_left: int) -> Any:
-        value = base(value)
-        while (view := value.made_by("view")) and view.operands[0].size == 1:
-            value = base(view.operands[0])
-        if value is self._counter:
-            return np.arange(self._count, dtype=np.int32)
-        if (known := ops.splat_value(value)) is not None:
-            return None if dtypes.is_float(value.dtype) else np.full(self._count, known)
-        if value.op is None or value.size != 1 or dtypes.is_float(value.dtype) or not steps_left:
-            return None
-        if (function := exact_function(value.op)) is None:
-            return None
-        operands = []
-        for operand in value.op.operands:
-            operands.append(self._in_each_trip(operand, steps_left - 1))
-            if operands[-1] is None:
-                return None
-        return function(*operands)
+    def _in_each_trip(self, value: Value) -> np.ndarray | None:
+        values = evaluate(value, {self._counter: np.arange(self._count, dtype=np.int32)}.get)
+        return None if values is None else np.broadcast_to(values, self._count)

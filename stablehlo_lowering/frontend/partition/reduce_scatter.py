@@ -9,11 +9,11 @@ from __future__ import annotations
 import numpy as np
 
 from stablehlo_lowering.ir import ops
+from stablehlo_lowering.ir.constants import evaluate
+from stablehlo_lowering.ir.dtypes import U32
 from stablehlo_lowering.ir.graph import Op, Rules, Type, Value, emit, is_used_once
 
 RULES = Rules()
-
-_ARITHMETIC = {"add": np.add, "multiply": np.multiply}
 
 
 @RULES.rule("stablehlo.dynamic_slice")
@@ -24,7 +24,8 @@ def _own_part(op: Op) -> Value | None:
     if all_reduce is None or len(cut) != 1 or not is_used_once(total):
         return None
     (axis,), groups = cut, np.array(all_reduce["replica_groups"])
-    size, start = groups.shape[1], _value_on(groups, starts[axis])
+    size, ids = groups.shape[1], groups.astype(U32)
+    start = evaluate(starts[axis], lambda x: ids if x.made_by("stablehlo.partition_id") else None)
     if start is None or shape[axis] * size != total.shape[axis]:
         return None
     if (start != np.arange(size) * shape[axis]).any():
@@ -38,23 +39,3 @@ def _own_part(op: Op) -> Value | None:
         scatter_dimension=0,
     )
     return ops.reshape(part, shape)
-
-
-def _value_on(partitions: np.ndarray, index: Value) -> np.ndarray | None:
-    """What an index is on each partition, if it is computed as the partitioner computes offsets."""
-    op = index.op
-    if op is None or index.size != 1 or index.dtype.kind not in "iu" or index.dtype.itemsize < 4:
-        return None
-    if op.name == "stablehlo.partition_id":
-        return partitions
-    if op.name in ("stablehlo.reshape", "convert"):
-        return _value_on(partitions, op.operands[0])
-    if op.name == "stablehlo.dynamic_slice":
-        table, position = ops.literal(op.operands[0]), _value_on(partitions, op.operands[-1])
-        if table is None or table.ndim != 1 or position is None:
-            return None
-        return np.take(table, position, mode="clip")
-    if op.name in _ARITHMETIC:
-        a, b = (_value_on(partitions, x) for x in op.operands)
-        return None if a is None or b is None else _ARITHMETIC[op.name](a, b)
-    return ops.literal(index)

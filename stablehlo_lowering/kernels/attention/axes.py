@@ -15,8 +15,6 @@ from stablehlo_lowering.ir.definitions import ELEMENTWISE
 from stablehlo_lowering.ir.graph import Op, Value
 
 DOT, REDUCE = "stablehlo.dot_general", "stablehlo.reduce"
-BROADCAST, IOTA = "stablehlo.broadcast_in_dim", "stablehlo.iota"
-_RESHAPES = ("stablehlo.reshape", "reshape")
 
 OTHER = -1  # An axis that the scores lack, such as the one within a head.
 
@@ -71,7 +69,7 @@ def size_of(labels: Sequence[Label]) -> int:
 
 def operands_of(x: Labelled) -> list[Labelled] | None:
     """The operands of the operation that gives `x`, if labels can pass through it."""
-    if x.name in _RESHAPES:
+    if x.name == "reshape":
         (operand,) = x.op.operands
         axes = _regrouped(x.labels, operand.shape)
         return None if axes is None else [Labelled(operand, axes)]
@@ -84,7 +82,7 @@ def operands_of(x: Labelled) -> list[Labelled] | None:
 
 def label_through(op: Op, known: dict[Value, Axes]) -> list[Labelled] | None:
     """The operands and then the result, if they agree with the labels that some operands have."""
-    if op.name in _RESHAPES:
+    if op.name == "reshape":
         operand = Labelled(op.operands[0], known[op.operands[0]])
         axes = _regrouped(operand.labels, op.result.shape)
         return None if axes is None else [operand, Labelled(op.result, axes)]
@@ -115,15 +113,9 @@ def _signature(op: Op) -> list[Sequence[int | None]] | None:
     result = range(op.result.rank)
     if op.name in ELEMENTWISE:
         return [result] * (len(op.operands) + 1)
-    if op.name == IOTA:
-        return [result]
-    if op.name == "view" and op.operands[0].rank == 0:
-        return [(), result]
-    if op.name == "stablehlo.transpose":
-        return [result, op["permutation"]]
-    if op.name == BROADCAST:
-        places = zip(op["broadcast_dimensions"], op.operands[0].shape, strict=True)
-        return [[axis if n > 1 else None for axis, n in places], result]
+    if op.name == "view" and is_view(op):
+        places = {step[0]: axis for axis, step in enumerate(op["steps"]) if step}
+        return [[places.get(own) for own in range(op.operands[0].rank)], result]
     if op.name == REDUCE and reduction_of(op):
         axes = range(op.operands[0].rank)
         return [axes, (), [axis for axis in axes if axis not in op["dimensions"]]]
@@ -182,9 +174,21 @@ def _are_parts(outer: Label, inner: Label) -> bool:
 
 
 def is_view(op: Op) -> bool:
+    """Whether it shows all of its operand: a reshape, a transpose or a broadcast, but no slice."""
     if op.name == REDUCE:
         return len(op.results) == 1 and op.operands[0].size == op.result.size
-    return op.name in (*_RESHAPES, "stablehlo.transpose", BROADCAST, "view")
+    if op.name != "view":
+        return op.name == "reshape"
+    walks = sorted((*step, n) for step, n in zip(op["steps"], op.result.shape, strict=True) if step)
+    return walks == [(axis, 1, n) for axis, n in enumerate(op.operands[0].shape) if n > 1]
+
+
+def is_box(op: Op) -> bool:
+    """Whether it is a slice with no gaps."""
+    if op.name != "view" or op.result.rank != op.operands[0].rank:
+        return False
+    steps = zip(op["steps"], op.result.shape, strict=True)
+    return all(n == 1 or step == (axis, 1) for axis, (step, n) in enumerate(steps))
 
 
 def source(x: Labelled, *, widenings: bool = False) -> Labelled:

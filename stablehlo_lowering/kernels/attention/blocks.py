@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.graph import Graph, Op, Type, Value, full, locate, replay
-from stablehlo_lowering.kernels.attention.axes import DOT, IOTA, Labelled, operands_of, reduction_of
+from stablehlo_lowering.kernels.attention.axes import DOT, Labelled, operands_of, reduction_of
 from stablehlo_lowering.kernels.attention.counters import as_half
 from stablehlo_lowering.kernels.attention.regions import Region
 from stablehlo_lowering.kernels.attention.substitution import Substitute
@@ -150,9 +150,6 @@ class _Loop:
         op, type_ = x.op, Type(self._shape(x, rows), self._dtype(x))
         if x.value not in self._region.members and (half := as_half(x, self._region.key)):
             return half.emit(operands[0], x.axes.index((self._region.key,)))
-        if op.name == IOTA and op["iota_dimension"] == x.axis_of(self._region.query):
-            positions = ops.convert(ops.iota([rows], 0) + start, type_.dtype)
-            return ops.broadcast(positions, type_.shape, [op["iota_dimension"]])
         if op.name != DOT and self._is_total(x):
             return ops.reduce(ops.convert(operands[0], type_.dtype), _kind(op), op["dimensions"])
         return replay(op, operands, [type_])[0]

@@ -9,9 +9,9 @@ from stablehlo_lowering.ir import ops
 from stablehlo_lowering.ir.addressing.domain import row_major_strides
 from stablehlo_lowering.ir.dtypes import I64
 from stablehlo_lowering.ir.graph import Value, full
-from stablehlo_lowering.kernels.attention.axes import Label, Labelled, is_view, operands_of
+from stablehlo_lowering.kernels.attention.axes import Label, Labelled, is_box, is_view, operands_of
 
-_SLICE, _DYNAMIC_SLICE = "stablehlo.slice", "stablehlo.dynamic_slice"
+_DYNAMIC_SLICE = "stablehlo.dynamic_slice"
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,13 @@ class Cache:
     def of(x: Labelled) -> Cache:
         while x.value.op is not None and is_view(x.op) and (operands := operands_of(x)):
             x = operands[0]
-        is_slice = x.name == _DYNAMIC_SLICE or (x.name == _SLICE and set(x.op["strides"]) == {1})
+        is_slice = x.name == _DYNAMIC_SLICE or (x.name == "view" and is_box(x.op))
         array, *indices = x.op.operands if is_slice else [x.value]
         steps, strides = row_major_strides(array.shape), dict[Label, int]()
         for labels, step in zip(x.axes, steps, strict=True):
             inner = row_major_strides([label.size for label in labels])
             strides |= {label: step * n for label, n in zip(labels, inner, strict=True)}
-        corner = x.op.attrs.get("start_indices", ()) if is_slice else ()
+        corner = x.op.attrs.get("starts", ()) if is_slice else ()
         limits = (whole - part for whole, part in zip(array.shape, x.value.shape, strict=True))
         starts = tuple(start for start in zip(indices, limits, steps, strict=False) if start[1])
         return Cache(array, strides, sum(map(int.__mul__, corner, steps)), starts)

@@ -9,11 +9,14 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from stablehlo_lowering.ir import dtypes, ops
+from stablehlo_lowering.ir.affine import Integers
 from stablehlo_lowering.ir.graph import Value
-from stablehlo_lowering.kernels.attention.axes import IOTA, Label, Labelled, operands_of, source
-from stablehlo_lowering.kernels.attention.masks import as_number
+from stablehlo_lowering.ir.patterns import either, made_by, named
+from stablehlo_lowering.kernels.attention.axes import Label, Labelled
 
-_DEPTH = 16
+_COUNTER = named("counter").where(lambda x: x.dtype == dtypes.U64)
+_HIGH = made_by("shift_right_logical", _COUNTER, 32).named("high")
+_HALF = made_by("convert", either(_HIGH, _COUNTER)).where(lambda x: x.dtype == dtypes.U32)
 
 
 class Half(NamedTuple):
@@ -33,30 +36,8 @@ class Half(NamedTuple):
 
 
 def as_half(x: Labelled, key: Label) -> Half | None:
-    if x.name != "convert" or (x.op.operands[0].dtype, x.value.dtype) != (dtypes.U64, dtypes.U32):
+    if not (found := _HALF.match(x.value)) or (axis := x.axis_of(key)) is None:
         return None
-    half = Half((operands_of(x) or [])[0], is_high=False)
-    if half.counter.name == "shift_right_logical":
-        counter, bits = operands_of(half.counter) or []
-        half = Half(counter, is_high=True) if as_number(bits) == 32 else half
-    return half if _slope(half.counter, key) == 1 else None
-
-
-def _slope(x: Labelled, key: Label, depth: int = _DEPTH) -> float | None:
-    """How much `x` grows from each key to the next, if that is constant."""
-    x = source(x)
-    along = x.axes[x.op["iota_dimension"]] if x.name == IOTA else x.labels
-    if all(label.axis != key.axis for label in along):
-        return 0
-    if x.name == IOTA:
-        return 1 if along == (key,) else None
-    if x.name not in ("add", "multiply") or not depth:
-        return None
-    a, b = operands_of(x) or []
-    slope_a, slope_b = (_slope(y, key, depth - 1) for y in (a, b))
-    if slope_a is None or slope_b is None:
-        return None
-    if x.name == "add" or slope_a == slope_b == 0:
-        return slope_a + slope_b
-    factor = as_number(b if slope_a else a)
-    return None if factor is None else factor * (slope_a + slope_b)
+    form = Integers().wrapping(found["counter"])
+    counts_keys = form is not None and form.steps.get(axis) == 1
+    return Half(Labelled(found["counter"], x.axes), "high" in found) if counts_keys else None

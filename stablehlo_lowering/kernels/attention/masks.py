@@ -7,46 +7,27 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from stablehlo_lowering.ir import dtypes, ops
+from stablehlo_lowering.ir import constants, dtypes, ops
+from stablehlo_lowering.ir.affine import Affine, Integers
+from stablehlo_lowering.ir.definitions import Role
 from stablehlo_lowering.ir.graph import Value, full
 from stablehlo_lowering.kernels.attention.axes import (
-    IOTA,
     Axes,
     Label,
     Labelled,
     arranged,
+    is_box,
     operands_of,
     size_of,
     source,
 )
 
 _DEPTH = 16  # How far up a chain of operations to look.
-_FOLDS: dict[str, Callable[..., Any]] = {
-    "convert": np.asarray,
-    "select": np.where,
-    "add": np.add,
-    "subtract": np.subtract,
-    "multiply": np.multiply,
-    "negate": np.negative,
-    "not": np.invert,
-    "EQ": np.equal,
-    "NE": np.not_equal,
-    "LT": np.less,
-    "LE": np.less_equal,
-    "GT": np.greater,
-    "GE": np.greater_equal,
-}
-_FLOAT_FOLDS: dict[str, Callable[..., Any]] = {
-    **_FOLDS,
-    "divide": np.divide,
-    "power": np.power,
-    "sqrt": np.sqrt,
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-}
+_WIDEST_BAND = 1 << 24  # Kernels compare positions as floats.
 
 
 class Choice(NamedTuple):
@@ -67,9 +48,7 @@ def as_choice(x: Labelled, depth: int = _DEPTH) -> Choice | None:
 
 
 def _folded(x: Labelled, depth: int) -> Choice | None:
-    folds = _FLOAT_FOLDS if dtypes.is_float(x.value.dtype) else _FOLDS
-    fold = folds.get(x.op.attrs.get("direction", x.name))
-    if fold is None:
+    if x.value.role is not Role.ELEMENTWISE:
         return None
     choices = []
     for operand in operands_of(x) or ():
@@ -77,11 +56,8 @@ def _folded(x: Labelled, depth: int) -> Choice | None:
             return None
         choices.append(choice)
     flags = {choice.flag for choice in choices} - {None}
-    if len(flags) > 1:
-        return None
-    with np.errstate(all="ignore"):
-        values = fold(*(choice.values for choice in choices)).astype(x.value.dtype)
-    return Choice(next(iter(flags), None), values)
+    values = constants.computed(x.op, [choice.values for choice in choices], is_exact=False)
+    return None if values is None or len(flags) > 1 else Choice(next(iter(flags), None), values)
 
 
 def as_number(x: Labelled) -> float | None:
@@ -160,7 +136,7 @@ class MaskReader:
         """The mask that shows keys where `x` is not zero, or if `negated`, where it is."""
         x = source(x)
         unknown = Mask(conditions=(Condition(x, negated),))
-        if x.name == "stablehlo.slice" and depth:
+        if x.name == "view" and is_box(x.op) and depth:
             band = self._sliced(x, negated, depth - 1)
             return unknown if band.conditions else band
         choice = as_choice(x)
@@ -196,8 +172,7 @@ class MaskReader:
         """Reads the top left corner of a mask that was made for the greatest length."""
         (whole,) = x.op.operands
         axes = [x.axis_of(self.query), x.axis_of(self.key)]
-        is_corner = not any(x.op["start_indices"]) and set(x.op["strides"]) == {1}
-        if not is_corner or axes[0] is None or axes[1] is None:
+        if any(x.op["starts"]) or axes[0] is None or axes[1] is None:
             return self.read(x, negated, 0)
         reader = MaskReader(*(Label(axis, whole.shape[axis]) for axis in (axes[0], axes[1])))
         return reader.read(Labelled.of(whole), negated, depth)
@@ -220,33 +195,24 @@ class MaskReader:
             return None
         band = Mask()
         for sign in signs:
-            per_query, per_key, offset = map(int, sign * low - high)
-            if (per_query, per_key) == (-1, 1):
-                band &= Mask(highest=-offset - gap)
-            elif (per_query, per_key) == (1, -1):
-                band &= Mask(lowest=offset + gap)
-            else:
+            # It shows a key if `factor * (key - query) <= room`.
+            form = low * sign - high
+            factor, room = form.terms.get(1, 0), -form.constant - gap
+            if not factor or form.terms != {0: -factor, 1: factor} or abs(room) >= _WIDEST_BAND:
                 return None
+            band &= Mask(highest=room // factor) if factor > 0 else Mask(lowest=-(room // -factor))
         return band
 
-    def _affine(self, x: Labelled, depth: int = 6) -> np.ndarray | None:
-        """(a, b, c), if `x` is `a * query + b * key + c` and too small to have overflowed."""
-        x = source(x)
-        if x.value.dtype not in (dtypes.I32, dtypes.I64):
+    def _affine(self, x: Labelled) -> Affine | None:
+        """The form of `x` in which axis 0 is the query's position, and axis 1 the key's."""
+        x, integers = source(x), Integers()
+        shape, places = [label.size for label in x.labels], {self.query: 0, self.key: 1}
+        form = integers.exact(x.value, shape)
+        if form is None or form.scalars or any(x.labels[n] not in places for n in form.steps):
             return None
-        if (number := as_number(x)) is not None:
-            return np.array([0, 0, int(number)]) if abs(number) < 1 << 24 else None
-        along = None
-        if x.name == IOTA:
-            along = x.axes[x.op["iota_dimension"]]
-        elif (array := ops.literal(x.value)) is not None:
-            along = tuple(x.labels) if (array.ravel() == np.arange(array.size)).all() else None
-        if along in ((self.query,), (self.key,)):
-            return np.array([along == (self.query,), along == (self.key,), 0])
-        if not depth or x.name not in ("add", "subtract", "negate", "convert"):
-            return None
-        terms = [self._affine(operand, depth - 1) for operand in operands_of(x) or ()]
-        return None if any(term is None for term in terms) else _FOLDS[x.name](*terms)
+        if integers.bounds(form, shape)[0] == dtypes.lowest(x.value.dtype) < 0:
+            return None  # Its `abs` would be negative.
+        return Affine(form.constant, {places[x.labels[n]]: step for n, step in form.steps.items()})
 
     def _constant_band(self, x: Labelled, negated: bool) -> Mask | None:
         """A mask that was made with NumPy."""

@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from stablehlo_lowering.ir.definitions import ELEMENTWISE
 from stablehlo_lowering.ir.graph import Graph, Op, Value
 from stablehlo_lowering.kernels.attention.axes import (
-    BROADCAST,
     DOT,
     OTHER,
     REDUCE,
@@ -143,7 +142,7 @@ def _grow(region: Region, graph: Graph, taken: set[Op]) -> None:
         if (labelled := label_through(op, members)) is None:
             continue
         *operands, result = labelled
-        if op.name == BROADCAST:
+        if op.name == "view":
             result = _spread_over_keys(result, region.key)
         if any(result.labels.count(x) > 1 for x in (region.query, region.key)):
             continue

@@ -5,9 +5,8 @@ On each trip, the forward loop writes one slice of each *stack*. The backward lo
 
 from __future__ import annotations
 
-from stablehlo_lowering.ir import ops
 from stablehlo_lowering.ir.graph import Op, Value
-from stablehlo_lowering.kernels.attention.axes import BROADCAST
+from stablehlo_lowering.ir.loops import Count, Loop
 from stablehlo_lowering.kernels.attention.regions import Users
 
 READ, WRITE = "stablehlo.dynamic_slice", "stablehlo.dynamic_update_slice"
@@ -20,16 +19,11 @@ def is_invariant(loop: Op, place: int) -> bool:
 
 def counter_of(loop: Op) -> tuple[Value, int] | None:
     """The body's parameter that counts the trips from 0, and their number."""
-    condition, body = loop.regions
-    test = condition.results[0].made_by("compare")
-    if test is None or test["direction"] != "LT" or test.operands[0] not in condition.parameters:
+    counted = Loop(loop)
+    bound, trips = counted.bound(), counted.trips()
+    if bound is None or trips is None or counted.counts[bound[0]] != Count(0, 1):
         return None
-    place, trips = condition.parameters.index(test.operands[0]), ops.splat_value(test.operands[1])
-    step = body.results[place].made_by("add") if place < len(body.results) else None
-    if step is None or trips is None or ops.splat_value(loop.operands[place]) != 0:
-        return None
-    counts = step.operands[0] is body.parameters[place] and ops.splat_value(step.operands[1]) == 1
-    return (body.parameters[place], int(trips)) if counts else None
+    return counted.parameters[bound[0]], trips
 
 
 def stacks_of(loop: Op, counter: Value, trips: int, users: Users) -> dict[int, Value]:
@@ -40,13 +34,11 @@ def stacks_of(loop: Op, counter: Value, trips: int, users: Users) -> dict[int, V
         if write is None or users[body.parameters[place]] != [write] or users[result] != [None]:
             continue
         stack, piece, index, *_ = write.operands
-        raised = piece.made_by(BROADCAST, "stablehlo.reshape")
+        raised = piece.made_by("reshape")
         if raised is None or stack is not body.parameters[place] or index is not counter:
             continue
         (value,) = raised.operands
-        axes = raised.attrs.get("broadcast_dimensions", tuple(range(1, piece.rank)))
-        is_whole = stack.shape == (trips, *value.shape) and piece.shape == (1, *value.shape)
-        if is_whole and axes == tuple(range(1, piece.rank)):
+        if stack.shape == (trips, *value.shape) and piece.shape == (1, *value.shape):
             stacks[place] = value
     return stacks
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from stablehlo_lowering.ir import ops
 from stablehlo_lowering.ir.definitions import ELEMENTWISE
 from stablehlo_lowering.ir.graph import Graph, Op, Rules, Value, locate, replay, trace
-from stablehlo_lowering.kernels.attention.axes import DOT, IOTA, is_view
+from stablehlo_lowering.kernels.attention.axes import DOT, is_view
 from stablehlo_lowering.kernels.attention.regions import Users, find_regions
 from stablehlo_lowering.kernels.attention.scans import is_invariant
 
@@ -45,7 +45,7 @@ def with_masks_sunk(graph: Graph) -> Graph:
 
 
 def is_cheap(op: Op) -> bool:
-    return op.name in ELEMENTWISE or op.name in (IOTA, "constant", "stablehlo.slice") or is_view(op)
+    return op.name in ELEMENTWISE or op.is_free or is_view(op)
 
 
 def _ingredients(graph: Graph, sunk: dict[Op, list[int]]) -> set[Value]:

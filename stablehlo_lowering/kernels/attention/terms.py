@@ -18,7 +18,6 @@ from stablehlo_lowering.ir.graph import Type, Value, emit, full
 from stablehlo_lowering.kernels.attention.approximations import bears_absolute_error
 from stablehlo_lowering.kernels.attention.axes import (
     DOT,
-    IOTA,
     OTHER,
     Label,
     Labelled,
@@ -148,6 +147,8 @@ class TermReader:
         dtype, choice = _computed_type(x), as_choice(x)
         if choice is not None and choice.flag is None:
             return Scaled(full((), choice.values[0], dtype))
+        if x.name == "iota" and x.labels in ([self._region.query], [self._region.key]):
+            return Scaled(ops.convert(self._leaf(Position(x.labels[0], I32), I32), dtype))
         if not self.spans_scores(x):
             lanes = self._leaf(Array(x), dtype if dtype.itemsize == 4 else F32)
             return Scaled(lanes.ne(0) if dtype == BOOL else ops.convert(lanes, dtype))
@@ -156,8 +157,6 @@ class TermReader:
             is_negated = bool(choice.values[0] > choice.values[1])
             shown = self._mask(choice.flag, is_negated)
             return Scaled(ops.select(shown, off, on) if is_negated else ops.select(shown, on, off))
-        if x.name == IOTA and len(along := x.axes[x.op["iota_dimension"]]) == 1:
-            return Scaled(ops.convert(self._leaf(Position(along[0], I32), I32), dtype))
         if x.name == DOT and (product := self._product(x)):
             return Scaled(ops.convert(self._leaf(product, x.value.dtype), F32))
         if x.value in self._region.members or _is_worth_inlining(x, self):

@@ -13,6 +13,7 @@ from stablehlo_lowering.ir.definitions import Role
 from stablehlo_lowering.ir.dtypes import BOOL, I32
 from stablehlo_lowering.ir.folding import algebra, reductions
 from stablehlo_lowering.ir.graph import Graph, Op, Rules, Value, locate, replay
+from stablehlo_lowering.ir.loops import Loop
 from stablehlo_lowering.ir.regions import interpret
 from stablehlo_lowering.kernels.pallas import views
 from stablehlo_lowering.kernels.pallas.call import stored_arrays
@@ -118,14 +119,15 @@ class Tracer:
 
     def _while(self, op: Op, operands: Sequence[Value]) -> list[Value]:
         test, body = op.regions
-        changing = [n for n, x in enumerate(body.results) if x is not body.parameters[n]]
-        steps = {n: step for n in changing if (step := _increment(body, n)) is not None}
+        loop = Loop(op, operands)
+        changing, count = loop.changing, loop.bound()
+        steps = {n: step for n, step in loop.steps.items() if operands[n].dtype == I32}
 
         def filled(positions: Sequence[int], values: Iterable[Value]) -> list[Value]:
             given = dict(zip(positions, values, strict=True))
             return [given.get(n, x) for n, x in enumerate(operands)]
 
-        if (count := _count(test, changing, steps, operands)) is None:
+        if count is None or count[0] not in steps:
             finals = self._uncounted(
                 lambda *xs: self.run(test, *filled(changing, xs))[0],
                 lambda *xs: map(self.run(body, *filled(changing, xs)).__getitem__, changing),
@@ -135,6 +137,8 @@ class Tracer:
             return filled(changing, finals)[: len(op.results)]
 
         counter, stop = count
+        if (known := ops.splat_value(stop)) is not None:
+            stop = number(known)  # It may be the test's own.
         start, carried = operands[counter], [n for n in changing if n not in steps]
 
         def state(at: Value, carries: Sequence[Value]) -> list[Value]:
@@ -169,31 +173,6 @@ class Tracer:
 
         first = [ops.convert(test(*carries), BOOL), *carries]
         return self.repeat(number(_WHILE_ROUNDS), offer_round, first, written)[1:]
-
-
-def _increment(body: Graph, position: int) -> int | None:
-    """What the body adds to an int32 scalar, if that is a positive constant."""
-    op, before = body.results[position].made_by("add"), body.parameters[position]
-    if op is None or before.type != ops.COUNTER or op.operands[0] is not before:
-        return None
-    step = ops.splat_value(op.operands[1])
-    return int(step) if step is not None and step > 0 else None
-
-
-def _count(
-    test: Graph, changing: Sequence[int], steps: Iterable[int], operands: Sequence[Value]
-) -> tuple[int, Value] | None:
-    """Recognises `while counter < stop`, and gives the counter's position and `stop`."""
-    op = test.results[0].made_by("compare")
-    if op is None or op["direction"] != "LT" or any(x.effect for x in test.ops):
-        return None
-    counter, bound = (None if x.op else test.parameters.index(x) for x in op.operands)
-    if counter is None or counter not in steps or bound in changing:
-        return None
-    if bound is not None:
-        return counter, operands[bound]
-    known = ops.splat_value(op.operands[1])
-    return None if known is None else (counter, number(known))
 
 
 def _described(op: Op) -> str:

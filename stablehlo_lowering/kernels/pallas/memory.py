@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from stablehlo_lowering.ir import ops
+from stablehlo_lowering.ir.affine import Affine
 from stablehlo_lowering.ir.graph import Value
 from stablehlo_lowering.kernels.pallas.call import Call
-from stablehlo_lowering.kernels.pallas.ranges import Linear, Ranges, linear
+from stablehlo_lowering.kernels.pallas.ranges import Ranges
 from stablehlo_lowering.kernels.pallas.windows import Window
 
 
@@ -19,8 +20,8 @@ class Access:
 
     array: int
     is_store: bool
-    corner: Sequence[Linear]
-    positions: Sequence[Linear | None]
+    corner: Sequence[Affine]
+    positions: Sequence[Affine | None]
     shape: tuple[int, ...]
     is_view: bool  # Whether it is a fixed slice of the block.
     is_whole: bool
@@ -86,7 +87,7 @@ class Memory:
             Access(
                 array,
                 is_store,
-                [linear(x) or Linear() for x in window.corner],
+                [self.ranges.wrapping(x) or Affine() for x in window.corner],
                 window.positions,
                 mask.shape,
                 is_view=view is not None,
@@ -99,7 +100,7 @@ class Memory:
 
 
 def _as_view(
-    positions: Sequence[Linear | None], shape: tuple[int, ...], block: tuple[int, ...]
+    positions: Sequence[Affine | None], shape: tuple[int, ...], block: tuple[int, ...]
 ) -> tuple[list[int], list[ops.AxisStep]] | None:
     """The starts and steps of `ops.view`, if the positions are fixed and inside the block."""
     starts: list[int] = []

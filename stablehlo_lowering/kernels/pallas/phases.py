@@ -10,10 +10,11 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from stablehlo_lowering.ir import ops
+from stablehlo_lowering.ir.affine import Range
 from stablehlo_lowering.ir.graph import Graph, Op, Value, trace
 from stablehlo_lowering.kernels.pallas.call import Call
 from stablehlo_lowering.kernels.pallas.control import kernel_rules
-from stablehlo_lowering.kernels.pallas.ranges import Range, Ranges
+from stablehlo_lowering.kernels.pallas.ranges import Ranges
 
 
 class Phases(NamedTuple):

@@ -11,12 +11,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from stablehlo_lowering.ir import ops
+from stablehlo_lowering.ir.affine import Affine
 from stablehlo_lowering.ir.dtypes import I64
 from stablehlo_lowering.ir.graph import Value, trace
 from stablehlo_lowering.kernels.pallas.call import Call
 from stablehlo_lowering.kernels.pallas.control import Tracer, kernel_rules, number
 from stablehlo_lowering.kernels.pallas.memory import Access, Memory
-from stablehlo_lowering.kernels.pallas.ranges import Linear, Ranges
+from stablehlo_lowering.kernels.pallas.ranges import Ranges
 
 # One axis of a block's corner: a constant, and a multiple of the index along some axes of the grid.
 Corner = tuple[int, Mapping[int, int]]
@@ -122,7 +123,7 @@ class _Survey:
     ) -> tuple[tuple[int, ...], int, int]:
         """The factor of each index in the positions along an axis, and the range of the rest."""
         position = None if by_block else access.positions[own]
-        form = access.corner[own] + (position or Linear())
+        form = access.corner[own] + (position or Affine())
         low = form.constant
         high = low + (self._call.refs[access.array].block[own] - 1 if position is None else 0)
         for term, factor in form.terms.items():

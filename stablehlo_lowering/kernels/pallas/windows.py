@@ -6,10 +6,11 @@ import math
 from collections.abc import Iterator, Sequence
 
 from stablehlo_lowering.ir import dtypes, in_kernel, ops
+from stablehlo_lowering.ir.affine import Affine
 from stablehlo_lowering.ir.dtypes import BOOL, I32, I64
 from stablehlo_lowering.ir.graph import Type, Value, replay
 from stablehlo_lowering.kernels.pallas.call import Ref
-from stablehlo_lowering.kernels.pallas.ranges import Linear, Ranges, linear
+from stablehlo_lowering.kernels.pallas.ranges import Ranges
 
 
 class Window:
@@ -44,12 +45,12 @@ class Window:
             return corner.maximum(-self._ref.padding[axis]).minimum(last + 1)
         return corner.maximum(0).minimum(last // block * block)
 
-    def _walk(self, axis: int, position: Value) -> Linear | None:
+    def _walk(self, axis: int, position: Value) -> Affine | None:
         corner, block = self.corner[axis], self._ref.block[axis]
         length, *inner = self._ref.type.shape[axis:]
         pitch = math.prod(inner)
         limit = (length - corner).minimum(block)
-        form = linear(position)
+        form = self._ranges.wrapping(position)
         start = None if form is None else self._start(form, block, limit)
         if form is None or start is None or self._ranges[corner][0] < 0:
             if self._mask is None:
@@ -63,9 +64,9 @@ class Window:
             self._cut(walked, limit - start, step)
         self._conditions.append(start < limit)
         self._offset += ops.convert(corner + start.minimum(limit - 1), I64) * pitch
-        return (linear(start) or Linear()) + Linear(0, dict(form.steps.items()))
+        return (self._ranges.wrapping(start) or Affine()) + Affine(0, dict(form.steps.items()))
 
-    def _start(self, form: Linear, block: int, limit: Value) -> Value | None:
+    def _start(self, form: Affine, block: int, limit: Value) -> Value | None:
         """The first position, unless the lanes that lie inside may be other than the first few."""
         if any(step < 0 for step in form.steps.values()):
             return None
@@ -117,17 +118,21 @@ class Window:
         test = mask.made_by("compare")
         if test is None or test["direction"] in ("EQ", "NE") or test.operands[0].dtype != I32:
             return False
-        small, large = map(linear, test.operands[:: 1 if test["direction"][0] == "L" else -1])
+        small, large = map(
+            self._ranges.wrapping, test.operands[:: 1 if test["direction"][0] == "L" else -1]
+        )
         if small is None or large is None:
             return False
-        room = large - small + Linear(int(test["direction"][1] == "E"))
+        room = large - small
         if len(room.steps) != 1 or max(room.steps.values()) > 0:
             return False
         ((axis, step),) = room.steps.items()
         if not self._strides[axis]:
             return False
         # A limit may be any int32, so its distance from the start needs more bits.
-        lanes = ops.convert(room.start(I64).maximum(0).minimum(dtypes.highest(I32)), I32)
+        first, limit = (ops.convert(x.start(), I64) for x in (small, large))
+        distance = limit - first + int(test["direction"][1] == "E")
+        lanes = ops.convert(distance.maximum(0).minimum(dtypes.highest(I32)), I32)
         self._cut(axis, lanes, -step)
         self._conditions.append(lanes > 0)
         return True

@@ -15,13 +15,19 @@ import numpy as np
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.definitions import Role
 from stablehlo_lowering.ir.dtypes import I32
-from stablehlo_lowering.ir.graph import Graph, Op, Type, Value, constant, full, replay
+from stablehlo_lowering.ir.graph import Op, Type, Value, base, constant, full, replay
+from stablehlo_lowering.ir.loops import Count, Loop
+from stablehlo_lowering.ir.patterns import made_by, named
 from stablehlo_lowering.kernels.sort.keys import encode
-from stablehlo_lowering.passes.idioms.constants import repeated, whole_number
 
 _MAX_STEPS = 20  # The tree is among the program's constants.
 _MIN_QUERIES = 256
 _KEYS_PER_QUERY = 8  # With more, the loop is done sooner than the tree's keys are gathered.
+
+# A trip keeps the half of [low, high] that a comparison picks.
+_LOW, _HIGH, _GOES_LEFT = named("low"), named("high"), made_by("compare").named("goes_left")
+_MIDDLE = (_LOW + (_HIGH - _LOW) / 2).named("middle")
+_HALVING = _GOES_LEFT.select(_LOW, _MIDDLE), _GOES_LEFT.select(_MIDDLE, _HIGH)
 
 
 class _Search(NamedTuple):
@@ -78,8 +84,8 @@ def _applied(result: Value, parameter: Value, argument: Value) -> Value:
     def compute(x: Value) -> Value:
         if x is parameter:
             return argument
-        if literal := repeated(x).made_by("constant"):
-            return full(argument.shape, replay(literal, [])[0], x.dtype)
+        if (known := ops.splat_value(x)) is not None:
+            return full(argument.shape, known, x.dtype)
         assert x.op is not None
         return replay(x.op, [*map(compute, x.op.operands)], [Type(argument.shape, x.dtype)])[0]
 
@@ -89,16 +95,20 @@ def _applied(result: Value, parameter: Value, argument: Value) -> Value:
 def search_of(loop: Op) -> _Search | None:
     if loop.name != "while" or loop.effect or len(loop.results) != len(loop.operands):
         return None
-    body = loop.regions[1]
-    position = {x: i for i, x in enumerate(body.parameters)}
-    changing = [i for i, x in enumerate(body.results) if x is not body.parameters[i]]
-    if len(changing) != 3:
+    counted, body = Loop(loop), loop.regions[1]
+    position, changing = {x: i for i, x in enumerate(body.parameters)}, counted.changing
+    steps = counted.trips()
+    if len(changing) != 3 or steps is None or not 0 < steps <= _MAX_STEPS:
         return None
     counter, low, high = changing
-    steps, halving = _trips(loop, counter), _halving(body, low, high)
-    if halving is None or steps is None or not 0 < steps <= _MAX_STEPS:
+    found = _HALVING[0].match(
+        body.results[low], low=body.parameters[low], high=body.parameters[high]
+    )
+    found = found and _HALVING[1].match(body.results[high], **found)
+    if not found or counted.counts != {counter: Count(0, 1)}:
         return None
-    comparison, middle = halving
+    comparison, middle = found["goes_left"].op, found["middle"]
+    assert comparison is not None
     left, right = (_sources(x) for x in comparison.operands)
     if len(left) != 1 or len(right) != 1:
         return None
@@ -109,52 +119,18 @@ def search_of(loop: Op) -> _Search | None:
 
     dtype = comparison.operands[0].dtype
     is_ordered = dtypes.is_integer(dtype) or (dtypes.is_float(dtype) and comparison["total_order"])
-    bounds = [whole_number(loop.operands[i]) for i in (low, high)]
+    bounds = [ops.splat_value(loop.operands[i]) for i in (low, high)]
     pays = query.size >= max(_MIN_QUERIES, 2**steps // _KEYS_PER_QUERY)
     if not (is_ordered and pays and bounds == [0, table.size] and 0 < table.size < 2**steps):
         return None
     return _Search(steps, counter, low, high, position[table], position[query], probed, comparison)
 
 
-def _trips(loop: Op, counter: int) -> int | None:
-    """If this carry counts up from 0, and alone ends the loop."""
-    condition, body = loop.regions
-    test, step = condition.results[0].made_by("compare"), body.results[counter].made_by("add")
-    if not (test and step and test["direction"] == "LT"):
-        return None
-    counts = (
-        test.operands[0] is condition.parameters[counter]
-        and step.operands[0] is body.parameters[counter]
-    )
-    by_one = whole_number(loop.operands[counter]) == 0 and whole_number(step.operands[1]) == 1
-    return whole_number(test.operands[1]) if counts and by_one else None
-
-
-def _halving(body: Graph, low: int, high: int) -> tuple[Op, Value] | None:
-    """The comparison and the middle, if a trip keeps the half of [low, high] that it picks."""
-    lower, upper = (body.results[i].made_by("select") for i in (low, high))
-    if not (lower and upper):
-        return None
-    (verdict, _, middle), start, stop = lower.operands, body.parameters[low], body.parameters[high]
-    comparison, total = verdict.made_by("compare"), middle.made_by("add")
-    half = total.operands[1].made_by("divide") if total and total.operands[0] is start else None
-    span = (
-        half.operands[0].made_by("subtract")
-        if half and whole_number(half.operands[1]) == 2
-        else None
-    )
-    is_halved = span and span.operands == (stop, start) and lower.operands[1] is start
-    is_picked = upper.operands == (verdict, middle, stop)
-    return (comparison, middle) if comparison and is_halved and is_picked else None
-
-
 def _sources(x: Value) -> set[Value]:
     """What `x` is an elementwise function of, apart from scalar constants."""
     found, waiting, seen = set(), [x], set()
     while waiting:
-        if (x := waiting.pop()) in seen or (
-            repeated(x).made_by("constant") and not repeated(x).shape
-        ):
+        if (x := waiting.pop()) in seen or ops.splat_value(x) is not None:
             continue
         seen.add(x)
         if x.op and x.role is Role.ELEMENTWISE:
@@ -166,17 +142,10 @@ def _sources(x: Value) -> set[Value]:
 
 def _probed_table(probed: Value, middle: Value) -> Value | None:
     """The table, if `probed` is `table[middle]`."""
-    reshape = probed.made_by("stablehlo.reshape")
-    gather = (reshape.operands[0] if reshape else probed).made_by("stablehlo.gather")
+    gather = base(probed).made_by("stablehlo.gather")
     if gather is None or probed.shape != middle.shape:
         return None
     (table, indices), numbers = gather.operands, gather["dimension_numbers"]
-    column = indices.made_by("stablehlo.broadcast_in_dim")
-    is_middle = column and column.operands[0] is middle and indices.shape == (*middle.shape, 1)
-    is_in_order = column and column["broadcast_dimensions"] == tuple(range(middle.rank))
-    is_plain = (
-        table.rank == 1
-        and numbers["start_index_map"] == (0,)
-        and numbers["index_vector_dim"] == middle.rank
-    )
-    return table if is_middle and is_in_order and is_plain else None
+    is_middle = base(indices) is middle and indices.shape == (*middle.shape, 1)
+    is_plain = numbers["start_index_map"] == (0,) and numbers["index_vector_dim"] == middle.rank
+    return table if is_middle and is_plain and table.rank == 1 else None

@@ -9,9 +9,19 @@ from __future__ import annotations
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.dtypes import BOOL, I32
 from stablehlo_lowering.ir.graph import Op, Value
+from stablehlo_lowering.ir.patterns import ANY, either, made_by, named
+from stablehlo_lowering.ir.windows import Window, windows_of
 from stablehlo_lowering.kernels.compact import set_positions
-from stablehlo_lowering.passes.idioms.constants import changes_only_negatives, whole_number
 from stablehlo_lowering.target import Target
+
+_X, _WIDE = named("x"), (I32, dtypes.I64)
+# What JAX does to an index. None of it changes one that is not negative.
+_HARMLESS = either(
+    made_by("reshape", _X),
+    made_by("maximum", _X, 0),
+    (_X < 0).select(ANY, _X),
+    made_by("convert", _X).where(lambda x: x.dtype in _WIDE),
+)
 
 
 def replace(target: Target, op: Op) -> Value | None:
@@ -25,7 +35,9 @@ def mask_of(op: Op) -> Value | None:
     scatter = histogram.made_by("stablehlo.scatter") if histogram else None
     if scatter is None or not _counts_indices(scatter):
         return None
-    indices = _unchanged_if_positive(scatter.operands[1])
+    indices = scatter.operands[1]
+    while found := _HARMLESS.match(indices):
+        indices = found["x"]
     mask = _summed(indices.op) if indices.op else None
     if mask is None or not (conversion := mask.made_by("convert")):
         return None
@@ -39,16 +51,10 @@ def _summed(op: Op) -> Value | None:
     if op.name != "stablehlo.reduce_window" or ops.reduction_kind(op.regions[0]) != "add":
         return None
     x, init = op.operands
-    if not x.rank or not _is_wide_integer(x) or whole_number(init) != 0:
+    if not x.rank or x.dtype not in _WIDE or ops.splat_value(init) != 0:
         return None
-    others, length = x.rank - 1, x.shape[-1]
-    spacings = ("window_strides", "base_dilations", "window_dilations")
-    is_running = (
-        tuple(op["window_dimensions"]) == (1,) * others + (length,)
-        and [*map(tuple, op.attrs.get("padding") or ())] == [(0, 0)] * others + [(length - 1, 0)]
-        and all(n == 1 for name in spacings for n in op.attrs.get(name) or ())
-    )
-    return x if is_running else None
+    running = Window(x.shape[-1], low=x.shape[-1] - 1)
+    return x if windows_of(op) == [*[Window()] * (x.rank - 1), running] else None
 
 
 def _counts_indices(scatter: Op) -> bool:
@@ -65,37 +71,5 @@ def _counts_indices(scatter: Op) -> bool:
         "index_vector_dim": zeros.rank,
     }
     is_by_row = all(numbers[name] == value for name, value in expected.items())
-    return (
-        is_by_row
-        and ones.rank == zeros.rank
-        and (whole_number(zeros), whole_number(ones)) == (0, 1)
-    )
-
-
-def _unchanged_if_positive(x: Value) -> Value:
-    """Looks through what JAX does to an index, none of which changes one that is not negative."""
-    while (op := x.op) is not None and op.operands:
-        first, last = op.operands[0], op.operands[-1]
-        if op.name == "stablehlo.broadcast_in_dim":
-            is_same = x.shape == (*first.shape, 1)
-            source = (
-                first
-                if is_same and op["broadcast_dimensions"] == tuple(range(first.rank))
-                else None
-            )
-        elif op.name == "maximum":
-            source = (
-                last if whole_number(first) == 0 else first if whole_number(last) == 0 else None
-            )
-        elif op.name == "select":
-            source = last if changes_only_negatives(op) else None
-        else:
-            source = first if op.name == "convert" and _is_wide_integer(x) else None
-        if source is None:
-            break
-        x = source
-    return x
-
-
-def _is_wide_integer(x: Value) -> bool:
-    return x.dtype in (I32, dtypes.I64)
+    counts = (ops.splat_value(zeros), ops.splat_value(ones)) == (0, 1)
+    return is_by_row and ones.rank == zeros.rank and counts

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stablehlo_lowering.ir import ops
+from stablehlo_lowering.ir.affine import Affine, Integers
 from stablehlo_lowering.ir.definitions import Role
-from stablehlo_lowering.ir.graph import Op, Type, Value, replay
+from stablehlo_lowering.ir.graph import Op, Value, replay
 from stablehlo_lowering.ir.regions import vectorized
 from stablehlo_lowering.ir.scatter_axes import update_axes
-from stablehlo_lowering.passes.idioms.ramps import Ramp, ramp_of
 
 
 class _Names(NamedTuple):
@@ -72,10 +72,10 @@ def _components(op: Op) -> Sequence[Value]:
     """An array for each element of the index vector, or none if they cannot be told apart."""
     names, indices = _NAMES[op.name], _indices(op)
     numbers = op[names.numbers]
-    count, join = len(numbers[names.indexed]), indices.made_by("stablehlo.concatenate")
+    count, join = len(numbers[names.indexed]), indices.made_by("join")
     if count == 1:
         return [indices]
-    is_stack = join and join["dimension"] == numbers["index_vector_dim"]
+    is_stack = join and join["axis"] == numbers["index_vector_dim"]
     if join and is_stack and all(x.size * count == indices.size for x in join.operands):
         return join.operands
     return []
@@ -86,18 +86,22 @@ def _batching_component(op: Op) -> tuple[int, int] | None:
     names, components = _NAMES[op.name], _components(op)
     numbers = op[names.numbers]
     for position, component in enumerate(components if len(components) > 1 else ()):
-        axis, ramp = numbers[names.indexed][position], ramp_of(component)
-        if ramp is None or len(ramp.steps) != 1 or axis not in numbers[names.dropped]:
+        axis, form = numbers[names.indexed][position], Integers().exact(component)
+        if form is None or len(form.steps) != 1 or axis not in numbers[names.dropped]:
             continue
-        (along,) = ramp.steps
+        (along,) = form.steps
         is_whole = component.shape[along] == op.operands[0].shape[axis]
-        if is_whole and ramp == Ramp(0, {along: 1}) and along not in numbers[names.index_batching]:
+        if (
+            is_whole
+            and form == Affine(0, {along: 1})
+            and along not in numbers[names.index_batching]
+        ):
             return position, along
     return None
 
 
 def _with_batching_axis(op: Op, position: int, along: int) -> Sequence[Value]:
-    names, components, join = _NAMES[op.name], [*_components(op)], _indices(op).op
+    names, components = _NAMES[op.name], [*_components(op)]
     numbers = op[names.numbers]
     axis = numbers[names.indexed][position]
     pairs = zip(numbers[names.batching], numbers[names.index_batching], strict=True)
@@ -109,11 +113,8 @@ def _with_batching_axis(op: Op, position: int, along: int) -> Sequence[Value]:
         names.index_batching: index_batching,
     }
     del components[position]
-    assert join is not None
-    shape = [*join.result.shape]
-    shape[numbers["index_vector_dim"]] -= 1
     operands = [*op.operands]
-    (operands[len(op.results)],) = replay(join, components, [Type(tuple(shape), join.result.dtype)])
+    operands[len(op.results)] = ops.concatenate(components, numbers["index_vector_dim"])
     return replay(op, operands, **{names.numbers: type(numbers)({**numbers, **changes})})
 
 
@@ -130,11 +131,13 @@ def _as_strided(op: Op) -> _Strided | None:
     in_updates, sources = update_axes(op)
     starts, strides = [0] * x.rank, [1] * x.rank
     indexed = op["scatter_dimension_numbers"]["scattered_dims_to_operand_dims"]
-    for axis, ramp in zip(indexed, map(ramp_of, components), strict=True):
-        if ramp is None or len(ramp.steps) + (axis in sources) > 1:
+    for axis, form in zip(indexed, map(Integers().exact, components), strict=True):
+        if form is None or form.scalars or len(form.steps) + (axis in sources) > 1:
             return None
-        starts[axis] = ramp.start
-        for along, step in ramp.steps.items():
+        if min([form.constant, *form.steps.values()]) < 0:
+            return None
+        starts[axis] = form.constant
+        for along, step in form.steps.items():
             sources[axis], strides[axis] = in_updates[along], step
 
     long_axes = [a for a in sources.values() if updates.shape[a] > 1]

@@ -22,7 +22,6 @@ from stablehlo_lowering.passes.legalize import (
     random_bits,
     reduce,
     shorthands,
-    views,
     windows,
 )
 from stablehlo_lowering.passes.legalize.signed_zeros import order_zeros
@@ -45,7 +44,6 @@ RULES = kernels.RULES.joined(
     random_bits.RULES,
     reduce.RULES,
     shorthands.RULES,
-    views.RULES,
     windows.RULES,
 )
 

@@ -6,10 +6,11 @@ import math
 from collections.abc import Sequence
 
 from stablehlo_lowering.ir import dtypes, ops
+from stablehlo_lowering.ir.affine import Integers
 from stablehlo_lowering.ir.graph import Graph, Op, Rules, Value
 from stablehlo_lowering.ir.long_products import combine_in_range, reduce_in_range
+from stablehlo_lowering.ir.patterns import named, returns
 from stablehlo_lowering.ir.regions import scalar_region
-from stablehlo_lowering.ir.spelling import spelled
 
 RULES = Rules()
 
@@ -64,12 +65,10 @@ def _from(init: Value, kind: str, total: Value) -> Value:
 
 def _extreme_with_position(body: Graph) -> str | None:
     """Recognises JAX's argmax and argmin: the first of the extreme values wins, and so does NaN."""
-    if len(body.results) != 2 or len(body.ops) > 9:
-        return None
-    found = spelled(body)
-    for kind, direction in ("maximum", "GT"), ("minimum", "LT"):
-        wins = f"or({direction}(a b) NE(a a))"
-        if found == [f"select({wins} a b)", f"select(or({wins} and(EQ(a b) LT(i j))) i j)"]:
+    a, i, b, j = map(named, "aibj")
+    for kind, is_beyond in ("maximum", a > b), ("minimum", a < b):
+        wins = is_beyond | a.ne(a)
+        if returns(body, "aibj", [wins.select(a, b), (wins | (a.eq(b) & (i < j))).select(i, j)]):
             return kind
     return None
 
@@ -77,20 +76,12 @@ def _extreme_with_position(body: Graph) -> str | None:
 def _starts_from_nothing(
     xs: Sequence[Value], inits: Sequence[Value], kind: str, axes: Sequence[int]
 ) -> bool:
-    """Whether the positions count from 0, and the initial pair therefore never matters."""
-    positions = xs[1]
-    while op := positions.made_by("convert"):
-        positions = op.operands[0]
-    steps = view["steps"] if (view := positions.made_by("view")) else ()
-    if any(step and axis not in axes for axis, step in enumerate(steps)):
-        return False
-    while (op := positions.made_by("view", "convert")) and not any(op.attrs.get("starts", ())):
-        positions = op.operands[0]
+    """Whether the positions count up from 0, and the initial pair therefore never matters."""
+    form = Integers().exact(xs[1])
+    counts = form and not form.constant and all(x in axes and n > 0 for x, n in form.terms.items())
     value, position = map(ops.splat_value, inits)
-    counts = positions.made_by("iota") is not None
-    return (
-        counts and position == 0 and value == xs[0].dtype.type(dtypes.identity(kind, xs[0].dtype))
-    )
+    nothing = xs[0].dtype.type(dtypes.identity(kind, xs[0].dtype))
+    return bool(counts and position == 0 and value == nothing)
 
 
 def _find_extreme(x: Value, positions: Value, kind: str, axes: Sequence[int]) -> list[Value]:

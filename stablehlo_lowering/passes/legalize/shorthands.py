@@ -1,11 +1,11 @@
-"""Operations that JAX itself does not emit, and that are short for others."""
+"""Operations that are short for a few others."""
 
 import math
 from collections.abc import Callable, Sequence
 
 from stablehlo_lowering.frontend.importer import Attributes
 from stablehlo_lowering.ir import dtypes, ops
-from stablehlo_lowering.ir.graph import Op, Rules, Value, emit, full
+from stablehlo_lowering.ir.graph import Op, Rules, Value, emit, emit_many, full
 from stablehlo_lowering.ir.regions import scalar_region, vectorized
 
 RULES = Rules()
@@ -16,10 +16,22 @@ def _map(op: Op) -> Sequence[Value]:
     return vectorized(scalar_region(op), op.operands)
 
 
-@RULES.rule("stablehlo.broadcast")
-def _broadcast(op: Op) -> Value:
-    (x,), result = op.operands, op.result
-    return ops.broadcast(x, result.shape, range(result.rank - x.rank, result.rank))
+@RULES.rule("stablehlo.pad")
+def _pad(op: Op) -> Value:
+    x, fill = op.operands
+    return ops.pad(x, fill, op["edge_padding_low"], op["edge_padding_high"], op["interior_padding"])
+
+
+@RULES.rule("stablehlo.optimization_barrier")
+def _barrier(op: Op) -> Sequence[Value]:
+    """Costs nothing, but keeps what `jax.checkpoint` recomputes from merging with the original."""
+    return emit_many("barrier", op.operands, op.types)
+
+
+@RULES.rule("@dce_sink")
+def _keep_alive(op: Op) -> Sequence[Value]:
+    emit_many("barrier", op.operands, [x.type for x in op.operands], effect=True)
+    return ()
 
 
 @RULES.rule("stablehlo.dot")

@@ -13,10 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from stablehlo_lowering.ir import dtypes, ops
+from stablehlo_lowering.ir import constants, dtypes, ops
 from stablehlo_lowering.ir.dtypes import F32, I32
 from stablehlo_lowering.ir.graph import Graph, Op, Type, Value, replay, transform
-from stablehlo_lowering.passes.idioms.constants import repeated
 
 _EXTREMES = ("maximum", "minimum", "clamp")
 _COMBINING = ("stablehlo.reduce", "stablehlo.reduce_window", "stablehlo.scatter")
@@ -28,9 +27,7 @@ _BLIND = {
 # With these, the sign of a zero changes at most the sign of a zero.
 _PASSING = {
     *("add", "convert", "multiply", "negate", "select", "sqrt", "subtract", "tanh", *_EXTREMES),
-    *("reshape", "view", "lookup", "update", "join"),
-    *("stablehlo.broadcast_in_dim", "stablehlo.reshape", "stablehlo.transpose", "stablehlo.pad"),
-    *("stablehlo.slice", "stablehlo.concatenate", "stablehlo.reverse", "stablehlo.gather"),
+    *("reshape", "view", "lookup", "update", "join", "stablehlo.pad", "stablehlo.gather"),
     *("stablehlo.dynamic_slice", "stablehlo.dynamic_update_slice"),
 }
 # Likewise, from each operand to its own result.
@@ -61,12 +58,7 @@ def _kind(op: Op) -> str | None:
 
 def _known(x: Value) -> Any:
     """The real number in every element, if that is known."""
-    x = repeated(x)
-    if (op := x.made_by("convert")) is None:
-        return None if dtypes.is_complex(x.dtype) else ops.splat_value(x)
-    number = _known(op.operands[0]) if dtypes.is_float(x.dtype) else None
-    with np.errstate(over="ignore"):
-        return None if number is None else np.array(float(number)).astype(x.dtype)[()]
+    return constants.evaluate(x, is_exact=False)
 
 
 def _is_not_zero(x: Value) -> bool:

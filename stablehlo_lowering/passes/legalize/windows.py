@@ -13,17 +13,12 @@ from stablehlo_lowering.ir.graph import Graph, Op, Rules, Value, constant, full
 from stablehlo_lowering.ir.long_products import reduce_in_range
 from stablehlo_lowering.ir.regions import plain_comparison, scalar_region, vectorized
 from stablehlo_lowering.ir.sizes import ceil_divide
-from stablehlo_lowering.ir.windows import Window, read_windows
+from stablehlo_lowering.ir.windows import Window, windows_of
 from stablehlo_lowering.kernels.running_totals import cumulative
 
 RULES = Rules()
 
 _MAX_UNROLLED = 16  # Taps. Up to here a window is one elementwise expression, which fuses.
-
-
-def _axes(op: Op) -> list[Window]:
-    taps = op.attrs.get("window_dimensions") or [1] * op.operands[0].rank
-    return read_windows(op.attrs.get, taps)
 
 
 def _windows(x: Value, fill: Value | float, axes: Sequence[Window]) -> Value:
@@ -61,7 +56,7 @@ def _fold_taps(
 
 @RULES.rule("stablehlo.reduce_window")
 def _reduce_window(op: Op) -> Sequence[Value]:
-    arity, axes, body = len(op.results), _axes(op), scalar_region(op)
+    arity, axes, body = len(op.results), windows_of(op), scalar_region(op)
     xs, inits = op.operands[:arity], op.operands[arity:]
     moving = [axis for axis, a in enumerate(axes) if a != Window()]
     if len(moving) == 1 and axes[axis := moving[0]].is_cumulative(xs[0].shape[axis]):
@@ -106,7 +101,7 @@ def _select_and_scatter(op: Op) -> Value:
     x, source, init = op.operands
     if source.size == 0:
         return full(x.shape, init, init.dtype)
-    axes, scatter = _axes(op), scalar_region(op, 1)
+    axes, scatter = windows_of(op), scalar_region(op, 1)
     strides = [a.stride for a in axes]
     reaches = [ceil_divide(a.taps, a.stride) for a in axes]
     # The taps are numbered as if the window were a whole number of strides.

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.graph import Graph, Op, Rules, Value, base, replay
+from stablehlo_lowering.ir.loops import Count, Loop
 from stablehlo_lowering.passes.speculation import work_at_risk
 
 RULES = Rules()
@@ -14,38 +14,25 @@ RULES = Rules()
 _NEGLIGIBLE_WORK = 1 << 20  # It takes less time than asking the device whether a loop will run.
 
 
-class _Count(NamedTuple):
-    """A carry that is `start + step * trip`."""
-
-    start: int
-    step: int
-
-    def fits(self, trips: int, dtype: dtypes.DType) -> bool:
-        return bool(self.start + self.step * trips <= dtypes.highest(dtype))
-
-
 @RULES.rule("while", "repeat")
 def _loop(op: Op) -> Sequence[Value] | None:
     """Rebuilds the loop with only the carries that change, and a counter in place of its count."""
     if op.attrs.get("tidy"):
         return None
-    body, finals = op.regions[-1], list(op.operands[: len(op.results)])
-    olds = _operand_parameters(body, op)
-    changing = [i for i, new in enumerate(body.results) if new is not olds[i]]
-    counts = {i: count for i in changing if (count := _count_of(op, i, changing))}
-    trips = _trips(op, counts, changing) if op.name == "while" else op["count"]
+    loop, body, finals = Loop(op), op.regions[-1], list(op.operands[: len(op.results)])
+    changing, trips = loop.changing, loop.trips()
     if trips == 0:
         return finals
 
     if trips is None:
-        results = _uncounted(op, changing)
+        results = _uncounted(loop)
     else:
-        counts = {i: x for i, x in counts.items() if x.fits(trips, finals[i].dtype)}
+        counts = {i: x for i, x in loop.counts.items() if x.fits(trips, finals[i].dtype)}
         for i, count in counts.items():
             finals[i] = ops.full((), count.start + count.step * trips, finals[i].dtype)
         changing = [i for i in changing if i not in counts]
         carries = [op.operands[i] for i in changing]
-        step = _Region(op, body, changing, counts, outputs=changing)
+        step = _Region(loop, body, changing, counts, outputs=changing)
         if trips == 1:
             results = step(ops.full((), 0, dtypes.I32), *carries)
         else:
@@ -55,14 +42,14 @@ def _loop(op: Op) -> Sequence[Value] | None:
     return finals
 
 
-def _uncounted(op: Op, changing: list[int]) -> Sequence[Value]:
+def _uncounted(loop: Loop) -> Sequence[Value]:
     """The loop may take no trip, so costly work leaves its body only for a branch that knows."""
-    condition, body = op.regions
-    carries = [op.operands[i] for i in changing]
-    test = _Region(op, condition, changing, None, outputs=[0])
+    (condition, body), changing = loop.op.regions, loop.changing
+    carries = [loop.operands[i] for i in changing]
+    test = _Region(loop, condition, changing, None, outputs=[0])
 
     def run(*, may_be_idle: bool) -> Sequence[Value]:
-        step = _Region(op, body, changing, None, outputs=changing, may_be_idle=may_be_idle)
+        step = _Region(loop, body, changing, None, outputs=changing, may_be_idle=may_be_idle)
         return ops.while_loop(lambda *xs: test(*xs)[0], step, carries, tidy=True)
 
     hoisted = _invariant_ops(body, {body.parameters[i] for i in changing}, may_be_idle=False)
@@ -73,11 +60,6 @@ def _uncounted(op: Op, changing: list[int]) -> Sequence[Value]:
     return ops.case(takes_a_trip, [lambda: carries, lambda: run(may_be_idle=False)])
 
 
-def _operand_parameters(region: Graph, op: Op) -> Sequence[Value]:
-    """A repeat's body takes its counter before them."""
-    return region.parameters[len(region.parameters) - len(op.operands) :]
-
-
 class _Region:
     """What is left of a loop's region once its invariant work has been emitted outside.
 
@@ -86,21 +68,21 @@ class _Region:
 
     def __init__(
         self,
-        op: Op,
+        loop: Loop,
         region: Graph,
         changing: list[int],
-        counts: dict[int, _Count] | None,
+        counts: dict[int, Count] | None,
         outputs: list[int],
         may_be_idle: bool = False,
     ) -> None:
-        parameters = _operand_parameters(region, op)
+        parameters = loop.parameters_of(region)
         self._inputs = [parameters[i] for i in changing]
         self._counts = {parameters[i]: count for i, count in (counts or {}).items()}
-        if op.name == "repeat":
-            self._counts[region.parameters[0]] = _Count(0, 1)
+        if loop.op.name == "repeat":
+            self._counts[region.parameters[0]] = Count(0, 1)
         self._outputs = outputs
         varying = {*self._inputs, *self._counts}
-        self._rest, self._invariants = _hoist(region, varying, op.operands, may_be_idle)
+        self._rest, self._invariants = _hoist(region, varying, loop.operands, may_be_idle)
 
     def __call__(self, *arguments: Value) -> list[Value]:
         carries = arguments[1:] if self._counts else arguments
@@ -109,42 +91,6 @@ class _Region:
             values[x] = ops.convert(arguments[0], x.dtype) * count.step + count.start
         results = self._rest(*(values[x] for x in self._rest.parameters))
         return [results[i] for i in self._outputs]
-
-
-def _known(op: Op, value: Value, region: Graph, changing: list[int]) -> int | None:
-    """The integer that a value of the loop's region holds in every trip."""
-    parameters = _operand_parameters(region, op)
-    if value in parameters and (position := parameters.index(value)) not in changing:
-        value = op.operands[position]
-    number = ops.splat_value(value)
-    return None if number is None else int(number)
-
-
-def _count_of(op: Op, carry: int, changing: list[int]) -> _Count | None:
-    """Recognises `i += step`, where the start and the step are known."""
-    body, first = op.regions[-1], op.operands[carry]
-    advance = body.results[carry].made_by("add")
-    if first.shape or not dtypes.is_integer(first.dtype) or advance is None:
-        return None
-    if advance.operands[0] is not _operand_parameters(body, op)[carry]:
-        return None
-    start, step = ops.splat_value(first), _known(op, advance.operands[1], body, changing)
-    return None if start is None or step is None or step <= 0 else _Count(int(start), step)
-
-
-def _trips(op: Op, counts: dict[int, _Count], changing: list[int]) -> int | None:
-    """Recognises `while i < stop`, where `i` counts and the stop is known."""
-    condition = op.regions[0]
-    test = condition.results[0].made_by("compare")
-    if test is None or test["direction"] != "LT" or any(x.effect for x in condition.ops):
-        return None
-    counter, bound = test.operands
-    count = counts.get(condition.parameters.index(counter)) if counter.op is None else None
-    stop = None if count is None else _known(op, bound, condition, changing)
-    if count is None or stop is None or stop - count.start >= 1 << 31:
-        return None
-    trips = len(range(count.start, stop, count.step))
-    return trips if count.fits(trips, counter.dtype) else None
 
 
 def _hoist(
