@@ -1,4 +1,15 @@
-"""Lowers `pallas_call` to one custom call that carries its kernel. docs/api.md has the format."""
+"""Lowers `pallas_call` to one custom call that carries its kernel, and that exports store.
+
+`npu_pallas` has the operands and results of `pallas_call`. Its arrays are numbered: operands, then
+results, then scratch. It has two attributes beside its version:
+
+- `description` is JSON: the `grid`, with null for a length that is an operand; its `parallel` axes;
+  each array's `blocks`, and its `padding` along axes that are indexed by element; the types of
+  `scratch`, of which the first `kept_scratch` outlast a step; and `aliases`.
+- `kernel` is one step, as a StableHLO function of the grid's indices, serialised and in base64. It
+  reaches an `array` by the calls `npu_pallas_load` and `npu_pallas_store`. They take the block's
+  corner, each element's position along each axis of the block, a mask and, to store, the values.
+"""
 
 from __future__ import annotations
 
