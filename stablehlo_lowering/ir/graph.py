@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Union
 
 import numpy as np
 
-from stablehlo_lowering.ir.definitions import DEFINITIONS, Role
+from stablehlo_lowering.ir.definitions import DEFINITIONS, Overwrites, Role
 from stablehlo_lowering.ir.dtypes import BOOL, DType
 from stablehlo_lowering.ir.errors import UnsupportedError
 from stablehlo_lowering.ir.location import Location
@@ -151,9 +151,10 @@ class Op:
         self.name = name
         definition = DEFINITIONS.get(name)
         self.role = definition.role if definition else None
-        self.ties = definition.ties(attrs, len(types)) if definition else {}
+        is_tied = definition and definition.overwrites is not Overwrites.NOTHING
+        self.ties = definition.ties(attrs, len(types)) if definition and is_tied else {}
         self.operands = tuple(operands)
-        self.results = tuple([Value(type_, self) for type_ in types])
+        self.results = tuple(map(Value, types, itertools.repeat(self)))
         self.attrs = attrs
         self.regions = tuple(regions)
         self.effect: bool = effect or (
@@ -215,22 +216,26 @@ class Graph:
             yield (op := pending.pop())
             pending += (x for region in op.regions[::-1] for x in region.ops[::-1])
 
+    def use_counts(self) -> Counter[Value]:
+        """How often each array is an operand or a result. Its reshapes are the same array."""
+        operands = (op.operands for op in self.ops if op.name != "reshape")
+        return Counter(map(base, itertools.chain(self.results, *operands)))
+
     def __call__(self, *arguments: Value) -> list[Value]:
         """Emits this graph's operations, on `arguments`, into the graph being traced."""
         trace = _TRACE.get()
         caller = trace.location
         values = dict(zip(self.parameters, arguments, strict=True))
-        users = (op.operands for op in self.ops if op.name != "reshape")
-        uses = Counter(map(base, itertools.chain(self.results, *users)))
+        uses = self.use_counts()
         for op in self.ops:
             trace.location = op.location.called_from(caller)
-            regions = [rewrite(region, trace.rules) for region in op.regions]
-            results = replay(op, [values[x] for x in op.operands], regions=regions)
-            for old, new in zip(op.results, results, strict=True):
+            regions = op.regions and [rewrite(region, trace.rules) for region in op.regions]
+            operands = tuple(map(values.__getitem__, op.operands))
+            results = trace.add(op.name, operands, op.types, op.attrs, regions, op.effect)
+            for old, new in zip(op.results, results):  # noqa: B905  Checking would be slow.
                 values[old] = new
-                trace.uses[base(new)] += uses[old]
-                if uses[old] > 1 and (view := base(new).made_by("view")) is not None:
-                    trace.uses[base(view.operands[0])] += uses[old]  # Its users look through it.
+                if count := uses.get(old):
+                    trace.count_uses(base(new), count)
         trace.location = caller
         return [values[x] for x in self.results]
 
@@ -264,27 +269,64 @@ class Rules(dict[str | Role, Rule]):
         return whole
 
     def find(self, op: Op) -> Rule | None:
-        return self.get(op.name) or (op.role and self.get(op.role)) or self.get("*")
+        return self._for(op.name, op.role)
+
+    def _for(self, key: str | Role, role: Role | None) -> Rule | None:
+        return self.get(key) or (role and self.get(role)) or self.get("*")
 
     def then(self, others: Rules) -> Rules:
         """These rules, and the others for what these keep."""
+        whole = Rules()
+        for key in (*self, *others):
+            role = DEFINITIONS[key].role if isinstance(key, str) and key in DEFINITIONS else None
+            first, second = self._for(key, role), others._for(key, role)
+            whole[key] = _either(first, second) if first and second else first or second
+        return whole
 
-        def both(op: Op) -> Value | Sequence[Value] | None:
-            for table in (self, others):
-                if (rule := table.find(op)) and (replacement := rule(op)) is not None:
-                    return replacement
-            return None
 
-        return Rules(dict.fromkeys([*self, *others], both))
+def _either(first: Rule, second: Rule) -> Rule:
+    return lambda op: second(op) if (replacement := first(op)) is None else replacement
 
 
 @dataclass
 class _Trace:
+    """A graph that is being traced. `shared` has each operation that a later twin may stand for."""
+
     rules: Rules
     location: Location
     ops: list[Op] = field(default_factory=list)
     shared: dict[object, Op] = field(default_factory=dict)
-    uses: Counter[Value] = field(default_factory=Counter)
+    uses: dict[Value, int] = field(default_factory=dict)
+
+    def add(
+        self,
+        name: str,
+        operands: Sequence[Value],
+        types: Sequence[Type],
+        attrs: dict[str, Any],
+        regions: Sequence[Graph],
+        effect: bool,
+    ) -> Sequence[Value]:
+        key = (name, *operands, *types, *regions, *attrs.items())
+        if (twin := self.shared.get(key)) is not None:
+            return twin.results
+        op = Op(name, operands, types, attrs, regions, effect, self.location)
+        if types and 0 in types[0].shape and not (op.effect or any(x.size for x in op.results)):
+            op = Op("empty", (), types, {}, (), False, self.location)
+        elif self.rules and (rule := self.rules.find(op)) and (replacement := rule(op)) is not None:
+            values = (replacement,) if isinstance(replacement, Value) else replacement
+            assert [x.type for x in values] == op.types, f"the rule for {name} gave {values}"
+            return values
+        elif not op.effect:
+            self.shared[key] = op
+        self.ops.append(op)
+        return op.results
+
+    def count_uses(self, array: Value, count: int) -> None:
+        self.uses[array] = self.uses.get(array, 0) + count
+        if count > 1 and (view := array.made_by("view")) is not None:
+            viewed = base(view.operands[0])  # Its users look through it.
+            self.uses[viewed] = self.uses.get(viewed, 0) + count
 
 
 _TRACE: ContextVar[_Trace] = ContextVar("trace")
@@ -301,24 +343,7 @@ def emit_many(
     **attrs: Any,
 ) -> Sequence[Value]:
     """Adds an operation, or finds its twin. One with an `effect` is never merged or dropped."""
-    trace = _TRACE.get()
-    key = (name, *operands, *types, *regions, *attrs.items())
-    if (twin := trace.shared.get(key)) is not None:
-        return twin.results
-    op = Op(name, operands, types, attrs, regions, effect, trace.location)
-    if types and 0 in types[0].shape and not (op.effect or any(x.size for x in op.results)):
-        op = Op("empty", (), types, {}, (), False, trace.location)
-        trace.ops.append(op)
-        return op.results
-    rule = trace.rules.find(op)
-    if rule is not None and (replacement := rule(op)) is not None:
-        values = (replacement,) if isinstance(replacement, Value) else replacement
-        assert [x.type for x in values] == op.types, f"the rule for {name} gave {values}"
-        return values
-    if not op.effect:
-        trace.shared[key] = op
-    trace.ops.append(op)
-    return op.results
+    return _TRACE.get().add(name, operands, types, attrs, regions, effect)
 
 
 def emit(name: str, operands: Sequence[Value], type_: Type, /, **attrs: Any) -> Value:
@@ -334,13 +359,13 @@ def replay(
     **changes: Any,
 ) -> Sequence[Value]:
     """Emits `op` again on other operands, with whatever else is given replaced."""
-    return emit_many(
+    return _TRACE.get().add(
         op.name,
         operands,
         op.types if types is None else types,
-        regions=op.regions if regions is None else regions,
-        effect=op.effect,
-        **(op.attrs | changes if changes else op.attrs),
+        op.attrs | changes if changes else op.attrs,
+        op.regions if regions is None else regions,
+        op.effect,
     )
 
 
@@ -350,7 +375,7 @@ def is_used_once(value: Value) -> bool:
     Values that this pass has made count as used once, so ask only whether a rewrite pays, never
     whether it is right.
     """
-    return _TRACE.get().uses[base(value)] <= 1
+    return _TRACE.get().uses.get(base(value), 0) <= 1
 
 
 def locate(location: Location) -> None:
@@ -391,7 +416,7 @@ def trace_open(
     function: Callable[..., Iterable[Value]], types: Iterable[Type], rules: Rules | None = None
 ) -> tuple[Graph, list[Value]]:
     """Traces a function. Values that it captures are returned, and become its last parameters."""
-    outer = _TRACE.get(_Trace(Rules(), Location()))
+    outer = _TRACE.get(None) or _Trace(Rules(), Location())
     trace = _Trace(outer.rules if rules is None else rules, outer.location)
     parameters = [Value(type_) for type_ in types]
     token = _TRACE.set(trace)
@@ -403,9 +428,10 @@ def trace_open(
     live = dict.fromkeys(results)
     ops = []
     for op in reversed(trace.ops):
-        if op.effect or any(x in live for x in op.results):
+        if op.effect or not live.keys().isdisjoint(op.results):
             ops.append(op)
-            live.update(dict.fromkeys(op.operands))
+            for operand in op.operands:
+                live[operand] = None
     inside = {*parameters, *(x for op in ops for x in op.results)}
     captured: list[Value] = []
     borrowed: list[Op] = []
@@ -422,7 +448,7 @@ def trace_open(
         else:
             captured.append(value)
 
-    for value in live:
+    for value in itertools.filterfalse(inside.__contains__, live):
         reach(value)
     graph = Graph((*parameters, *captured), (*borrowed, *reversed(ops)), results)
     if captured or borrowed:  # These still belong to the outer graph, so take fresh ones.
@@ -451,9 +477,8 @@ def transform(graph: Graph, change: Callable[[Op, list[Value]], Sequence[Value]]
         values = dict(zip(graph.parameters, arguments, strict=True))
         for op in graph.ops:
             locate(op.location)
-            values.update(
-                zip(op.results, change(op, [values[x] for x in op.operands]), strict=True)
-            )
+            results = change(op, [values[x] for x in op.operands])
+            values.update(zip(op.results, results, strict=True))
         return [values[x] for x in graph.results]
 
     return trace(run, [x.type for x in graph.parameters], Rules())

@@ -37,7 +37,8 @@ class _Border(NamedTuple):
 
 
 def assign_layouts(graph: Graph) -> Graph:
-    return rewrite(_reordered(graph), SIMPLIFY)
+    reordered = _reordered(graph)
+    return graph if reordered is graph else rewrite(reordered, SIMPLIFY)
 
 
 def _reordered(graph: Graph) -> Graph:

@@ -7,19 +7,11 @@ does not hold for float16, where rounding also overflows.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 
 from stablehlo_lowering.ir import dtypes
 from stablehlo_lowering.ir.definitions import Role
-from stablehlo_lowering.ir.graph import (
-    Graph,
-    Op,
-    Value,
-    base,
-    replay,
-    transform,
-)
+from stablehlo_lowering.ir.graph import Graph, Op, Value, base, replay, transform
 
 _PROPORTIONAL = ("multiply", "divide", "sqrt", "rsqrt")
 
@@ -39,10 +31,9 @@ def skip_harmless_roundings(graph: Graph) -> Graph:
 
 
 def _harmless(graph: Graph) -> set[Op]:
-    users = [op for op in graph.ops if op.name != "reshape"]
-    uses = Counter(base(x) for x in (*graph.results, *(x for op in users for x in op.operands)))
+    uses = graph.use_counts()
     harmless: set[Op] = set()
-    for user in reversed(users):
+    for user in reversed(graph.ops):
         if user.name in _PROPORTIONAL or (user.name == "negate" and user in harmless):
             factors = (x for x in map(base, user.operands) if uses[x] == 1)
             harmless.update(x.op for x in factors if x.op and may_skip_rounding(x))

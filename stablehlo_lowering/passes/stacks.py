@@ -10,7 +10,6 @@ and tied all at once. Both slices are then the same memory, so only the change i
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -70,8 +69,7 @@ def _to_scan(donated: set[Value], op: Op) -> Sequence[Value]:
     counter, *parameters = body.parameters
     outside = dict(zip(parameters, op.operands, strict=True))
     walk_of: Callable[[Op], _Walk | None] = _Walker(counter, count).walk
-    uses = Counter(base(x) for inner in body.ops if inner.name != "reshape" for x in inner.operands)
-    uses.update(map(base, body.results))
+    uses = body.use_counts()
     lookups = [x for x in body.ops if x.name == "lookup" and base(x.operands[0]) in outside]
     walks = {x.result: walk for x in lookups if (walk := walk_of(x)) and walk.is_aligned}
     stack_of = {x.result: base(x.operands[0]) for x in lookups}
