@@ -110,6 +110,8 @@ def evaluate(
                 return table[np.clip(at.astype(F64), 0, table.size - 1).astype(int)]
         if x.role is not Role.ELEMENTWISE:
             return None
+        if any(number(y, depth - 1) is None for y in x.op.operands):  # It stops at the first.
+            return None
         return computed(x.op, [number(y, depth - 1) for y in x.op.operands], is_exact=is_exact)
 
     return number(x, _DEPTH)
