@@ -126,7 +126,7 @@ def compile_module(
         aliases=tuple(interface.aliases.items()),
         argument_shardings=source.argument_shardings,
         result_shardings=source.result_shardings,
-        cost=cost_of(plan, interface, remarks, target),
+        cost=cost_of(plan, {x: call.code for x, call in calls.items()}, interface, remarks, target),
     )
     return dump.stage("program", program, describe)
 

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
 
 from stablehlo_lowering.codegen.source import KernelSource
 from stablehlo_lowering.codegen.writer import write_kernel
-from stablehlo_lowering.ir.kernel import Array
+from stablehlo_lowering.ir.kernel import KernelCode
+from stablehlo_lowering.ir.ops import Design
 from stablehlo_lowering.ir.sizes import ceil_power
-from stablehlo_lowering.kernels.fused import emitters
-from stablehlo_lowering.kernels.fused.tiling import best_tile
+from stablehlo_lowering.kernels.fused.emitters import Fusion
 from stablehlo_lowering.schedule.batching import Likeness
-from stablehlo_lowering.schedule.work import Batch, Compute, Plan, Work
+from stablehlo_lowering.schedule.work import Batch, Compute, Plan, Storage, Work
 from stablehlo_lowering.target import Target
-from stablehlo_lowering.tiles import KernelBuilder, elementwise
+from stablehlo_lowering.tiles.designs import code_of
 
 logger = logging.getLogger(__name__)
 
@@ -23,41 +24,41 @@ _SMALLEST_BUFFER = 1024
 
 
 @dataclass(frozen=True)
-class Config:
-    """One way to write a kernel: for how much of the buffer, and by which of the emitters."""
-
-    buffer_bytes: int
-    emitter: int = 0
-    may_batch: bool = True
-
-
-@dataclass(frozen=True)
 class KernelCall:
-    """A kernel's text, and its launch. An argument is a `Scalar`, a `Counter` or a `Storage`."""
+    """One way to write a piece of work. `places` has the storage of each buffer."""
 
+    design: Design
+    places: Sequence[Storage]
+    code: KernelCode
     source: KernelSource
-    arguments: tuple[Hashable, ...]
-    blocks: int
-    config: Config
+    may_batch: bool = True
 
 
 Calls = Mapping[Work, KernelCall]
 
+_SOURCES: WeakKeyDictionary[KernelCode, KernelSource] = WeakKeyDictionary()
+
 
 def write_kernels(plan: Plan, target: Target) -> dict[Work, KernelCall]:
     computes = (x for x in plan.walk() if isinstance(x, Compute))
-    return {
-        work: _write(work, target, Config(target.buffer_bytes))
-        for work in computes
-        if work.task.body is not None or work.task.op.name == "kernel"
-    }
+    return {x: _write(x, x.task.kernel[0], target) for x in computes if x.task.kernel}
+
+
+def _write(work: Compute, design: Design, target: Target) -> KernelCall:
+    assert work.task.kernel is not None
+    arrays = work.task.kernel[1]
+    places = [work.places[x] for x in arrays]
+    code = code_of(design, [x.type for x in arrays], places, target)
+    if code not in _SOURCES:
+        _SOURCES[code] = write_kernel(code)
+    return KernelCall(design, places, code, _SOURCES[code])
 
 
 def likenesses(calls: Calls) -> dict[Work, Likeness]:
     return {
-        work: Likeness(call.source, len(call.arguments))
+        work: Likeness(call.source, len(call.source.parameters))
         for work, call in calls.items()
-        if call.config.may_batch and not call.source.uses_cube
+        if call.may_batch and not call.source.uses_cube
     }
 
 
@@ -77,8 +78,7 @@ def rewrite_refused(
 ) -> dict[Work, KernelCall]:
     """Shrinks the tiles after an overflow. Otherwise stops batching, or takes the next emitter."""
     if isinstance(work, Batch) and not overflowed:
-        unbatched = replace(calls[work.parts[0]].config, may_batch=False)
-        return {x: replace(calls[x], config=unbatched) for x in work.parts}
+        return {x: replace(calls[x], may_batch=False) for x in work.parts}
     parts = work.parts if isinstance(work, Batch) else (work,)
     assert all(isinstance(x, Compute) for x in parts)
     return {
@@ -91,39 +91,15 @@ def rewrite_refused(
 def _rewritten(
     work: Compute, refused: KernelCall, target: Target, error: Exception, overflowed: bool
 ) -> KernelCall:
-    config, name = refused.config, refused.source.name
-    if overflowed and refused.source.kind == "pallas":  # Its tiles are the user's to choose.
+    design, name, room = refused.design, refused.source.name, refused.code.buffer_bytes
+    if overflowed and design.name == "pallas":  # Its tiles are the user's to choose.
         raise work.task.op.unsupported(f"{error}; give this Pallas kernel smaller blocks")
-    while overflowed and config.buffer_bytes > _SMALLEST_BUFFER:
-        config = replace(config, buffer_bytes=config.buffer_bytes * 2 // 3)
-        if (call := _write(work, target, config)).source != refused.source:
-            return call
-    if work.task.body is None or config.emitter + 1 == len(emitters.emitters_for(work.task.tile)):
+    while overflowed and room > _SMALLEST_BUFFER:
+        room = room * 2 // 3
+        call = _write(work, design, replace(target, buffer_bytes=room))
+        if call.source != refused.source:
+            return replace(call, may_batch=refused.may_batch)
+    if not isinstance(design, Fusion) or len(design.emitters) == 1:
         raise work.task.op.unsupported(f"Huawei's compiler failed on {name}: {error}")
     logger.warning("Huawei's compiler failed on %s, so it runs slowly: %s", name, error)
-    return _write(work, target, Config(target.buffer_bytes, config.emitter + 1))
-
-
-def _write(work: Compute, target: Target, config: Config) -> KernelCall:
-    k, kind = _build(work, target, config)
-    # On a long kernel, the vendor compiler takes many seconds to find that it overflows.
-    constant_bytes, whole = sum(k.writer.constant_tiles.values()), target.buffer_bytes
-    if config.buffer_bytes == whole and constant_bytes > whole // 4:
-        config = replace(config, buffer_bytes=max(whole - constant_bytes, whole // 4))
-        k, kind = _build(work, target, config)
-    code = k.finish(kind)
-    arguments = tuple(x.key if isinstance(x, Array) else x for x in code.arguments)
-    return KernelCall(write_kernel(code), arguments, code.blocks, config)
-
-
-def _build(work: Compute, target: Target, config: Config) -> tuple[KernelBuilder, str]:
-    task, k = work.task, KernelBuilder(replace(target, buffer_bytes=config.buffer_bytes))
-    if task.body is None:
-        values = (*task.op.in_place_operands, *task.op.results)
-        buffers = [k.buffer(work.places[x], elementwise.storage(x.dtype)) for x in values]
-        task.op["design"].write(k, *buffers)
-        return k, task.op["design"].name
-    tile = task.tile if k.target == target else best_tile(task.body, k.target)[0]
-    emitter = emitters.emitters_for(tile)[config.emitter]
-    emitter(k, task.body, tile, work.places, work.loop_depth).write()
-    return k, emitter.kind
+    return _write(work, replace(design, refusals=design.refusals + 1), target)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from msgspec import Struct, structs
 
@@ -14,6 +14,7 @@ from stablehlo_lowering.codegen.source import KernelSource
 from stablehlo_lowering.ir.addressing.domain import row_major_strides
 from stablehlo_lowering.ir.addressing.strided import dense_part
 from stablehlo_lowering.ir.graph import Value
+from stablehlo_lowering.ir.kernel import Array
 from stablehlo_lowering.program import Address, Counter, Scalar, Step
 from stablehlo_lowering.schedule.work import (
     Batch,
@@ -92,13 +93,13 @@ class _Linker:
     def _launch(self, work: Work) -> program.Launch:
         source, label = self.sources[work], label_of(work)
         if not isinstance(work, Batch):
-            blocks = self.calls[work].blocks
+            blocks = self.calls[work].code.blocks
             return program.Launch(label, self.numbers[source], blocks, self._arguments(work))
         # Each set of arguments ends with its first block and its number of blocks.
         arguments: list[Address | Scalar | Counter] = []
         blocks = 0
         for part in work.parts:
-            count = self.calls[part].blocks
+            count = self.calls[part].code.blocks
             arguments += [*self._arguments(part), Scalar(4, blocks), Scalar(4, count)]
             blocks += count
         # Spare sets start past the last block, so none picks them.
@@ -106,9 +107,16 @@ class _Linker:
         arguments += spare * (source.sets - len(work.parts))
         return program.Launch(label, self.numbers[source], blocks, tuple(arguments))
 
-    def _arguments(self, work: Work) -> tuple[Any, ...]:
-        given = self.calls[work].arguments
-        return tuple(self._address(x) if isinstance(x, Storage) else x for x in given)
+    def _arguments(self, work: Work) -> tuple[Address | Scalar | Counter, ...]:
+        assert isinstance(work, Compute)
+        call = self.calls[work]
+
+        def linked(x: Any) -> Address | Scalar | Counter:
+            if isinstance(x, Array):
+                return self._address(call.places[cast(int, x.key)])
+            return Counter(work.loop_depth) if isinstance(x, Counter) else x
+
+        return tuple(map(linked, call.code.arguments))
 
     def _matmul(self, work: Compute) -> program.Matmul:
         def tensor(x: Value, is_swapped: bool = False) -> program.Tensor:

@@ -15,13 +15,12 @@ from stablehlo_lowering.ir.graph import Value
 from stablehlo_lowering.ir.sizes import ceil_divide, round_up
 from stablehlo_lowering.program import Tensor
 from stablehlo_lowering.target import Target
-from stablehlo_lowering.target.chips import CUBE_SIDE
+from stablehlo_lowering.target.chips import CUBE_SIDE, LONGEST_ROW
 
 _Array = Tensor | program.ArrayType | Value
 
 _CALL_SECONDS = 5e-6
 _CUBE_SHARE, _WEIGHT_GRADIENT_SHARE = 0.75, 0.55  # Of the cube's peak, that the library reaches.
-_CUBE_LOAD_BYTES_PER_SECOND = 135 * 2**30  # For one core, which holds 128 x 256 results.
 _CONVERSION_BYTES = 5.04  # Changing an element's layout takes as long as reading so much.
 _GROUP_PADDING = 64  # Rows that an average group wastes in its last tile.
 
@@ -31,8 +30,6 @@ _ATTENTION_SECONDS = 45e-6
 _SCORE_CYCLES = 0.1512  # Of one cube core, for a head of 128.
 _QUERY_BLOCK, _KEY_BLOCK = 128, 512
 _LONG_SEQUENCE = 1024
-
-_COLLECTIVE_SECONDS, _LINK_BYTES_PER_SECOND = 60e-6, 18.3 * 2**30
 
 
 def step_timing(step: program.Step, target: Target) -> Timing:
@@ -48,12 +45,12 @@ def step_timing(step: program.Step, target: Target) -> Timing:
         case program.LibraryCall() if step.name.startswith("FlashAttentionScore"):
             return _attention(step, target)
         case program.Collective():
-            return _collective(step)
+            return _collective(step, target)
         case program.RaggedAllToAll():
             return _ragged_all_to_all(step, target)
         case program.HostCallback():  # What Python does meanwhile is unknown.
             arrays = [x for _, x in step.operands + step.results if x.dtype != "token"]
-            return machine.host_copy_timing(_bytes(arrays))._replace(bytes=0)
+            return machine.host_copy_timing(target, _bytes(arrays))._replace(bytes=0)
     raise ValueError(f"the cost model does not know {step}")
 
 
@@ -71,13 +68,6 @@ def _bytes(tensors: Iterable[_Array]) -> int:
     return sum(math.prod(x.shape) * np.dtype(x.dtype).itemsize for x in tensors)
 
 
-def cube_seconds(target: Target, batch: int, m: int, n: int, k: int, itemsize: int) -> float:
-    cycles = batch * math.prod(ceil_divide(x, CUBE_SIDE) for x in (m, n, k))
-    return (
-        cycles * (4 if itemsize == 4 else itemsize / 2) / (target.cube_cores * target.chip.clock_hz)
-    )
-
-
 def matmul_timing(
     target: Target,
     batch: int,
@@ -90,13 +80,13 @@ def matmul_timing(
     in_cache: float = 0,
 ) -> Timing:
     """`in_cache` is the time of any further traffic, which stays in the L2 cache."""
-    cube = cube_seconds(target, batch, m, n, k, itemsize) / _CUBE_SHARE
+    cube = machine.cube_seconds(target, batch, m, n, k, itemsize) / _CUBE_SHARE
     memory = max(machine.memory_seconds(target, read, written), in_cache)
-    short, long = sorted((m, n))
+    short, long = sorted((m, n))  # A core holds 128 x 256 results, and loads what they need.
     loaded = (
         batch * k * itemsize * (short * ceil_divide(long, 256) + long * ceil_divide(short, 128))
     )
-    loads = loaded / (target.cube_cores * _CUBE_LOAD_BYTES_PER_SECOND)
+    loads = loaded / (target.cube_cores * target.chip.cube.load_rate)
     seconds = max(math.hypot(cube, memory), loads)
     return _call(seconds, read + written, 2 * batch * m * n * k, cube=cube, memory=memory)
 
@@ -128,7 +118,7 @@ def _convolution(step: program.Convolution, target: Target) -> Timing:
     outputs //= step.groups
     merged = min(step.groups, max(CUBE_SIDE // min(inputs, outputs), 1))  # Narrow groups.
     walked = step.input if step.computes == "input" else step.output
-    cube = cube_seconds(
+    cube = machine.cube_seconds(
         target,
         ceil_divide(step.groups, merged) * math.prod(window),
         math.prod(walked.shape) // walked.shape[1],
@@ -226,12 +216,12 @@ def _attention(step: program.LibraryCall, target: Target) -> Timing:
     flops = round((10 if is_gradient else 4) * batch * heads * _QUERY_BLOCK * sum(visits) * head)
     bound = "cube" if cube > memory else "memory"
     timing = Timing(_ATTENTION_SECONDS + max(cube, memory), read + written, bound, flops)
-    is_converted = head % CUBE_SIDE or (layout in ("BSND", "BSH") and heads * head > 65535)
+    is_converted = head % CUBE_SIDE or (layout in ("BSND", "BSH") and heads * head > LONGEST_ROW)
     converted = [x for x in step.tensors() if x.dtype == query.dtype and is_converted]
     return with_conversions(timing, converted, target)
 
 
-def _collective(step: program.Collective) -> Timing:
+def _collective(step: program.Collective, target: Target) -> Timing:
     """Every pair of devices has a link of its own."""
     part, ranks = step.count * np.dtype(step.dtype).itemsize, len(step.groups[0])
     moved, over_one_link = {
@@ -241,18 +231,18 @@ def _collective(step: program.Collective) -> Timing:
         "all_to_all": (2 * ranks * part, part),
         "permute": (2 * part, part),
     }[step.kind]
-    return _over_links(moved, over_one_link)
+    return _over_links(target, moved, over_one_link)
 
 
 def _ragged_all_to_all(step: program.RaggedAllToAll, target: Target) -> Timing:
     """A call for each slice. The runs that arrive may then need a copy each, to their places."""
     size, ranks = step.send_rows * step.row_bytes, len(step.groups[0])
-    timing = _over_links(4 * size, size / ranks)
-    placing = ranks * step.slices * machine.LAUNCH_SECONDS
+    timing = _over_links(target, 4 * size, size / ranks)
+    placing = ranks * step.slices * target.chip.launch_seconds
     placing += machine.memory_seconds(target, size, size)
-    more_calls = (step.slices - 1) * _COLLECTIVE_SECONDS
+    more_calls = (step.slices - 1) * target.chip.link_seconds
     return timing._replace(seconds=timing.seconds + more_calls + placing)
 
 
-def _over_links(moved: int, over_one_link: float) -> Timing:
-    return Timing(_COLLECTIVE_SECONDS + over_one_link / _LINK_BYTES_PER_SECOND, moved, "links")
+def _over_links(target: Target, moved: int, over_one_link: float) -> Timing:
+    return Timing(target.chip.link_seconds + over_one_link / target.chip.link_rate, moved, "links")

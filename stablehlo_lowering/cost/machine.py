@@ -1,26 +1,18 @@
-"""How long the chip takes to launch, to move bytes and to run vector instructions."""
+"""How long the chip takes to launch, to move bytes and to multiply."""
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from typing import NamedTuple
 
 from stablehlo_lowering.cost.lanes import LaneCost
+from stablehlo_lowering.ir.kernel import Array
+from stablehlo_lowering.ir.sizes import ceil_divide
 from stablehlo_lowering.target import Target
-from stablehlo_lowering.target.chips import BURST_BYTES, SORT_RUN
+from stablehlo_lowering.target.chips import BURST_BYTES, CUBE_SIDE
 
-LAUNCH_SECONDS = 3e-6
-LATENCY_SECONDS = 120e-9  # Of one DMA, and of one scalar read of device memory.
-LOAD_BYTES_PER_SECOND, STORE_BYTES_PER_SECOND = 101 * 2**30, 188 * 2**30  # For one core.
-CALL_CYCLES = 32  # To start and drain a vector instruction.
-LANES = 64  # Of f32, in one repeat of a vector instruction.
-SHUFFLE_CYCLES, COMPRESS_CYCLES = 10, 14  # For one repeat.
-
-_SORT_CYCLES, _MERGE_CYCLES = 3.6, 78 / 128  # For each element, and for each round of merges.
 _TYPICAL_TILE = 4096
-_REACHED_SHARE = 2 / 3  # Of the memory's peak rate.
-_CACHE_READ_BYTES, _CACHE_WRITE_BYTES = 110, 86  # In a cycle, for each cube core.
-_HOST_SECONDS, _HOST_BYTES_PER_SECOND = 10e-6, 27.2e9
 
 
 class Timing(NamedTuple):
@@ -36,57 +28,88 @@ class Timing(NamedTuple):
     share_of_chip: float = 1.0
 
 
-def launched(moved: int, flops: int = 0, **seconds: float) -> Timing:
-    """A launch whose units work side by side, each for so many seconds."""
-    bound = max(seconds, key=seconds.__getitem__)
-    longest = seconds[bound]
-    return Timing(
-        LAUNCH_SECONDS + longest, moved, bound if longest > LAUNCH_SECONDS else "launch", flops
-    )
+def launched(target: Target, moved: int, bound: str, seconds: float, flops: int = 0) -> Timing:
+    """A launch whose work takes so many seconds."""
+    launch = target.chip.launch_seconds
+    return Timing(launch + seconds, moved, bound if seconds > launch else "launch", flops)
+
+
+class Traffic:
+    """What all cores of a launch move between device memory and the chip."""
+
+    def __init__(self) -> None:
+        self._read: dict[Array, float] = defaultdict(float)
+        self._written: dict[Array, float] = defaultdict(float)
+        self._bursts = 0.0
+
+    def add(self, array: Array, size: float, bursts: float, *, is_store: bool) -> None:
+        (self._written if is_store else self._read)[array] += size
+        self._bursts += bursts
+
+    def timing(self, target: Target, flops: int, bound: str, core: float, average: float) -> Timing:
+        """`core` is the time of the busiest core, which `bound` explains, and `average` of all."""
+        read, written = sum(self._read.values()), sum(self._written.values())
+        # What is read again, or written again, stays in the cache as far as its array fits.
+        uncached, distinct = (
+            sum(_uncached_bytes(target, array.bytes, size) for array, size in sizes.items())
+            for sizes in (self._read, self._written)
+        )
+        shared = memory_seconds(target, uncached, distinct, self._bursts)
+        shared = max(shared, cache_seconds(target, read, written))
+        seconds = max(shared, core)
+        bound = "memory" if seconds == shared else bound
+        timing = launched(target, round(read + written), bound, seconds, flops)
+        return timing._replace(share_of_chip=max(shared, average) / seconds if seconds else 0)
+
+
+def _uncached_bytes(target: Target, size: int, moved: float) -> float:
+    once = min(moved, size)
+    return once + (moved - once) * max(1 - target.chip.cache_bytes / max(size, 1), 0)
 
 
 def memory_rate(target: Target) -> float:
-    return target.chip.memory_rate * _REACHED_SHARE
+    return target.chip.memory_rate * target.chip.sustained_share
 
 
-def memory_seconds(
-    target: Target, read: float, written: float, uncached: float | None = None, bursts: float = 0
-) -> float:
-    """Of what is read, the `uncached` part (by default all) comes from beyond the L2 cache.
-
-    The cache also takes the first of the writes.
-    """
+def memory_seconds(target: Target, read: float, written: float, bursts: float = 0) -> float:
+    """What is read comes from beyond the L2 cache, which takes the first of the writes."""
     spilled = max(written - target.chip.cache_bytes / 3, 0)
-    beyond = (read if uncached is None else uncached) + spilled + BURST_BYTES * bursts
+    beyond = read + spilled + BURST_BYTES * bursts
     return max(beyond / memory_rate(target), cache_seconds(target, read, written))
 
 
 def cache_seconds(target: Target, read: float, written: float) -> float:
-    cycles = read / _CACHE_READ_BYTES + written / _CACHE_WRITE_BYTES
+    cube = target.chip.cube
+    cycles = read / cube.cache_read_bytes + written / cube.cache_write_bytes
     return cycles / (target.cube_cores * target.chip.clock_hz)
 
 
-def uncached_bytes(target: Target, size: int, read: float) -> float:
-    """Reading an array again is free as far as it fits the cache."""
-    once = min(read, size)
-    return once + (read - once) * max(1 - target.chip.cache_bytes / size, 0)
+def dma_seconds(
+    target: Target, size: float, bursts: float, dmas: float = 1, *, is_store: bool
+) -> float:
+    """The time that one vector core takes to load or store so many bytes."""
+    core = target.chip.vector
+    moving = (size + BURST_BYTES * bursts) / (core.store_rate if is_store else core.load_rate)
+    return dmas * target.chip.latency_seconds + moving
 
 
 def lane_seconds(target: Target, cost: LaneCost) -> float:
-    """For one element of a typical tile, with all cores at work."""
-    cycles = cost.cycles / LANES + cost.calls * CALL_CYCLES / _TYPICAL_TILE + cost.scalar_operations
-    return cycles / (target.vector_cores * target.chip.clock_hz)
+    """The time of one element of a typical tile, with all cores at work."""
+    core = target.chip.vector
+    cycles = cost.cycles / core.lanes + cost.calls * core.call_cycles / _TYPICAL_TILE
+    return (cycles + cost.scalar_operations) / (target.vector_cores * target.chip.clock_hz)
 
 
-def sort_cycles(length: int) -> float:
-    """The sort unit orders short runs, and then merges them four at a time."""
-    rounds = max(math.ceil(math.log2(max(length / SORT_RUN, 1)) / 2), 1)
-    return (4 + rounds) * CALL_CYCLES + length * (_SORT_CYCLES + rounds * _MERGE_CYCLES)
+def cube_seconds(target: Target, batch: int, m: int, n: int, k: int, itemsize: int) -> float:
+    """All cube cores share the products. Each takes a cycle for a block of 16-bit numbers."""
+    cycles = batch * math.prod(ceil_divide(x, CUBE_SIDE) for x in (m, n, k))
+    cycles_each = 4 if itemsize == 4 else itemsize / 2
+    return cycles * cycles_each / (target.cube_cores * target.chip.clock_hz)
 
 
 def copy_timing(target: Target, size: int) -> Timing:
-    return launched(2 * size, memory=memory_seconds(target, size, size))
+    return launched(target, 2 * size, "memory", memory_seconds(target, size, size))
 
 
-def host_copy_timing(size: int) -> Timing:
-    return Timing(_HOST_SECONDS + size / _HOST_BYTES_PER_SECOND, size, "host link")
+def host_copy_timing(target: Target, size: int) -> Timing:
+    return Timing(target.chip.host_seconds + size / target.chip.host_rate, size, "host link")

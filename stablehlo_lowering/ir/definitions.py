@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from stablehlo_lowering.ir import dtypes
 from stablehlo_lowering.ir.dtypes import DType
@@ -67,35 +67,6 @@ class Elementwise(Definition):
         return any(is_of_kind(dtype) for is_of_kind in self.kinds)
 
 
-class Products(NamedTuple):
-    """So many products of [m, k] and [k, n] on the cube, which hands over so many `results`."""
-
-    times: float
-    m: int
-    n: int
-    k: int
-    itemsize: int
-    results: float
-
-
-@dataclass(frozen=True)
-class Effort:
-    """What a hand-written kernel is expected to do in all, for the cost model."""
-
-    tasks: int  # How many cores can share the work.
-    lane_operations: int = 0  # Vector operations, counted once for each element.
-    vector_calls: int = 0
-    calls_in_each_core: int = 0  # Steps of a recurrence, which more cores do not shorten.
-    scalar_operations: int = 0
-    waits: int = 0  # Transfers that a core must see through before it goes on.
-    shuffled_lanes: int = 0
-    compressed_lanes: int = 0
-    sorted_rows: int = 0  # By the sort unit.
-    sorted_length: int = 0
-    bytes: int | None = None  # If not each operand and result once.
-    products: tuple[Products, ...] = ()  # With any, a task has a cube core and two vector cores.
-
-
 _WINDOW = ("starts", "steps")
 
 # Optional attributes are marks that passes leave: "tidy" and "prefetches" on loops that have been
@@ -118,7 +89,7 @@ DEFINITIONS: dict[str, Definition] = {
     "matmul": Definition(Role.OPAQUE, ("swapped", "hf32"), ("may_narrow",)),
     "transfer": Definition(Role.OPAQUE, ("to_host",)),
     "step": Definition(Role.OPAQUE, ("step", "ties"), (), Overwrites.TIES),
-    "kernel": Definition(Role.OPAQUE, ("design", "effort", "ties"), (), Overwrites.TIES),
+    "kernel": Definition(Role.OPAQUE, ("design", "ties"), (), Overwrites.TIES),
     "case": Definition(Role.CONTROL, (), ("ties",), Overwrites.TIES),
     "while": Definition(Role.CONTROL, (), ("tidy",), Overwrites.CARRIES),
     "repeat": Definition(Role.CONTROL, ("count",), ("tidy", "prefetches"), Overwrites.CARRIES),

@@ -12,8 +12,6 @@ from typing import Any, Protocol
 import numpy as np
 
 from stablehlo_lowering.ir import dtypes
-from stablehlo_lowering.ir.cube_effort import CubeEffort
-from stablehlo_lowering.ir.definitions import Effort
 from stablehlo_lowering.ir.dtypes import DType
 from stablehlo_lowering.ir.graph import (
     Graph,
@@ -355,7 +353,6 @@ def call_kernel(
     design: Design,
     operands: Sequence[Value],
     types: Sequence[Type],
-    effort: Effort | CubeEffort,
     *,
     in_place: Mapping[int, int] | None = None,
 ) -> Sequence[Value]:
@@ -365,7 +362,7 @@ def call_kernel(
     that nobody uses serves as scratch memory.
     """
     ties = tuple((in_place or {}).items())
-    return emit_many("kernel", operands, types, design=design, effort=effort, ties=ties)
+    return emit_many("kernel", operands, types, design=design, ties=ties)
 
 
 def operand_address(position: int) -> Address:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from stablehlo_lowering.ir import dtypes, ops
-from stablehlo_lowering.ir.definitions import Effort
 from stablehlo_lowering.ir.graph import Op, Type, Value
 from stablehlo_lowering.ir.sizes import bucket, ceil_divide
 from stablehlo_lowering.target import current_target
@@ -29,18 +28,9 @@ def sums(op: Op) -> list[Value]:
     share = target.share_of(outer, tasks, least)
     parts = ceil_divide(outer, share)
     results = ops.call_kernel(
-        _Sums(
-            batch=math.prod(batch),
-            outer=outer,
-            channels=channels,
-            inner=inner,
-            lanes=lanes,
-            tile_size=_TILE_SIZE,
-            share=share,
-        ),
+        _Sums(math.prod(batch), outer, channels, inner, lanes, share),
         op.operands,
         [Type((*batch, parts, channels), dtypes.F32)] * 2,
-        Effort(tasks * parts, 7 * x.size, 10 * ceil_divide(x.size, _TILE_SIZE)),
     )
     return [ops.reduce(x, "add", [len(batch)]) for x in results]
 
@@ -55,19 +45,10 @@ def gather_stats_backward(op: Op) -> Sequence[Value]:
 
 def _from_moments(name: str, finish: Callable[..., list[Tile]], op: Op) -> Sequence[Value]:
     *batch, devices, channels = op.operands[0].shape
-    tasks = math.prod(batch) * ceil_divide(channels, 256)
     return ops.call_kernel(
-        _Combination(
-            name,
-            finish,
-            arity=len(op.operands),
-            batch=math.prod(batch),
-            devices=devices,
-            channels=channels,
-        ),
+        _Combination(name, finish, len(op.operands), math.prod(batch), devices, channels),
         op.operands,
         op.types,
-        Effort(tasks, vector_calls=tasks * (2 * devices + 20), waits=tasks * devices),
     )
 
 
@@ -85,12 +66,11 @@ class _Sums:
     channels: int
     inner: int
     lanes: int
-    tile_size: int
     share: int
 
     def write(self, k: KernelBuilder, x: Buffer, centre: Buffer, *buffers: Buffer) -> None:
         *masks, totals, squares = buffers
-        tile = (max(min(self.tile_size, k.target.buffer_bytes // 96) // self.lanes, 8), self.lanes)
+        tile = (max(min(_TILE_SIZE, k.target.buffer_bytes // 96) // self.lanes, 8), self.lanes)
         value_axis = int(self.inner > 1)
         channel_axis, run_length = 1 - value_axis, tile[value_axis]
         parts = ceil_divide(self.outer, self.share)

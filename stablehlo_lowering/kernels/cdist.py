@@ -14,7 +14,6 @@ from functools import partial
 import numpy as np
 
 from stablehlo_lowering.ir import dtypes, ops
-from stablehlo_lowering.ir.definitions import Effort
 from stablehlo_lowering.ir.graph import Op, Type, Value
 from stablehlo_lowering.ir.sizes import bucket, ceil_divide
 from stablehlo_lowering.target import Target, current_target
@@ -94,7 +93,6 @@ def _contract(
     tiles = batch * ceil_divide(height * width, _TILE_SIZE)
     share = target.share_of(depth, tiles, _LEAST_SHARE)
     shape = (batch, ceil_divide(depth, share), height, width)
-    calls = 2 * (len(down) + len(across)) + 2
     (parts,) = ops.call_kernel(
         _Contraction(
             kind,
@@ -107,11 +105,9 @@ def _contract(
             shape=shape,
             depth=depth,
             share=share,
-            tile_size=_TILE_SIZE,
         ),
         [*down, *across, *resident],
         [Type(shape, dtypes.F32)],
-        Effort(tiles * shape[1], calls * batch * depth * height * width, calls * tiles * depth),
     )
     whole = (batch, height, width)
     total = ops.reshape(parts, whole) if shape[1] == 1 else ops.reduce(parts, combine, [1])
@@ -166,14 +162,13 @@ class _Contraction:
     shape: tuple[int, int, int, int]
     depth: int
     share: int
-    tile_size: int
 
     def write(self, k: KernelBuilder, *buffers: Buffer) -> None:
         *operands, result = buffers
         axes = [0] * self.down + [1] * self.across
         streamed, resident = operands[: len(axes)], operands[len(axes) :]
         _, parts, *sizes = self.shape
-        capacity = min(self.tile_size, k.target.buffer_bytes // 48)
+        capacity = min(_TILE_SIZE, k.target.buffer_bytes // 48)
         lanes = bucket(sizes[1], 32, capacity // 16)
         tile = (bucket(sizes[0], 8, capacity // lanes), lanes)
         height, width = lengths = [k.size(n) for n in sizes]

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from stablehlo_lowering.ir import ops
-from stablehlo_lowering.ir.definitions import Effort
 from stablehlo_lowering.ir.dtypes import I32
 from stablehlo_lowering.ir.graph import Type, Value
 from stablehlo_lowering.ir.sizes import bucket, ceil_divide, round_up
@@ -28,14 +27,8 @@ def set_positions(mask: Value, result: Type, target: Target) -> Value:
     if pieces > 1:
         whole = ops.view(mask, (rows, pieces - 1, piece), (0, 0), [(0, 1), (1, piece), (1, 1)])
         counts = ops.reduce(ops.convert(whole, I32), "add", [2])
-    tiles = rows * ceil_divide(length, _TILE)
-    effort = Effort(
-        rows * pieces, 3 * mask.size, 5 * tiles, waits=tiles, compressed_lanes=mask.size
-    )
     types = [Type((rows, size), I32), Type((rows,), I32)]
-    columns, totals = ops.call_kernel(
-        _Compact(rows=rows, length=length, piece=piece, size=size), [mask, counts], types, effort
-    )
+    columns, totals = ops.call_kernel(_Compact(rows, length, piece, size), [mask, counts], types)
     is_found = ops.iota(columns.shape, 1) < ops.broadcast(totals, columns.shape, [0])
     return ops.reshape(
         ops.convert(ops.select(is_found, columns, length), result.dtype), result.shape
@@ -71,7 +64,7 @@ class _Compact:
                 extent = [(stop - left).minimum(lanes)]
                 is_set = mask.load(row * length + left, (lanes,), extent=extent, pad=0).to("i1")
                 found, count = compress(k.iota(lanes) + left.to("i32"), is_set, k.target)
-                stored = count.minimum(size - done)
+                stored = count.minimum(size - done).likely(min(lanes, self.size))
                 with k.when(stored > 0):
                     columns.store(found, row * size + done, extent=[stored])
                 return [done + count]

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from stablehlo_lowering.ir import ops
-from stablehlo_lowering.ir.definitions import Effort
 from stablehlo_lowering.ir.dtypes import F64, I8, I32, I64
 from stablehlo_lowering.ir.graph import Type, Value
 from stablehlo_lowering.ir.sizes import bucket, ceil_divide
@@ -36,7 +35,12 @@ _LONGEST_SUM = LONGEST_ROW // _DIGITS
 
 # Smaller products are done term by term before the digits would be cut, and compile sooner.
 _FEWEST_TERMS, _SHORTEST_SIDE = 1 << 18, 6
-_OPERATIONS_PER_RESULT = 100
+_NOT_FINITE = 0x7FF  # The scale of a row that holds an infinity or a NaN.
+# The exponent of the lowest place that is kept, without the scales of the two rows.
+_LOWEST_PLACE = 2 * (LOWEST_EXPONENT - 1 - SPARE_BITS) + 8 * (_DIGITS - 1)
+# Cut bits and dropped places change a term by less than 2^66, and a product of sizes counts 2^110.
+# So from this sum of sizes on, a term's error is below one rounding of the sum of magnitudes.
+_SUFFICIENT_SIZE = 1 << 66 + 53 - 110
 
 
 class _Rows(NamedTuple):
@@ -67,11 +71,7 @@ def product_on_cube(lhs: Value, rhs: Value) -> Value:
     operands = sums, _int8_product(a.sizes, b.sizes), a.scales, b.scales, lhs, rhs
 
     result, lanes = Type((batch, rows, columns), F64), bucket(columns, 64, 256)
-    tasks = batch * rows * ceil_divide(columns, lanes)
-    work = _OPERATIONS_PER_RESULT * batch * rows * columns
-    effort = Effort(tasks, scalar_operations=work, waits=3 * tasks)
-    sizes = {"batch": batch, "rows": rows, "columns": columns, "depth": depth, "lanes": lanes}
-    return ops.call_kernel(_Rounding(**sizes), operands, [result], effort)[0]
+    return ops.call_kernel(_Rounding(batch, rows, columns, depth, lanes), operands, [result])[0]
 
 
 def _in_parts(x: Value, parts: int) -> Value:
@@ -111,15 +111,6 @@ def _int8_product(lhs: Value, rhs: Value) -> Value:
     return ops.reduce(lhs * ops.broadcast(ops.convert(rhs, I32), space, (0, 2, 3)), "add", [3])
 
 
-_PLACES = 8
-_NOT_FINITE = 0x7FF  # The scale of a row that holds an infinity or a NaN.
-# The exponent of the lowest place that is kept, without the scales of the two rows.
-_LOWEST_PLACE = 2 * (LOWEST_EXPONENT - 1 - SPARE_BITS) + 8 * (_PLACES - 1)
-# Cut bits and dropped places change a term by less than 2^66, and a product of sizes counts 2^110.
-# So from this sum of sizes on, a term's error is below one rounding of the sum of magnitudes.
-_SUFFICIENT_SIZE = 1 << 66 + 53 - 110
-
-
 @dataclass(frozen=True)
 class _Rounding:
     """`sums` is [batch, place, rows, columns], and `sizes` is [2, batch, rows, columns]."""
@@ -147,7 +138,7 @@ class _Rounding:
             def load(buffer: Buffer, offset: Tile, planes: int, pitch: Tile) -> Tile:
                 return buffer.load(offset, (planes, self.lanes), (pitch, 1), (planes, count))
 
-            places = load(sums, corner + matrix * area * (_PLACES - 1), _PLACES, area)
+            places = load(sums, corner + matrix * area * (_DIGITS - 1), _DIGITS, area)
             bounds = load(sizes, corner, 2, batch * area)
             scales = column_scales.load(first_column, (self.lanes,), extent=[count])
             row_scale = row_scales.read(row)
@@ -160,9 +151,9 @@ class _Rounding:
                     a, b = lhs.read(row * depth + at), rhs.read((first_column + i) * depth + at)
                     return [arithmetic.add(total, arithmetic.multiply(a, b))]
 
-                rounded = _rounded([places[n, i] for n in range(_PLACES)], row_scale + scales[i])
+                rounded = _rounded([places[n, i] for n in range(_DIGITS)], row_scale + scales[i])
                 start = is_unsure.select(0, rounded)
-                return k.loop(0, is_unsure.select(depth, 0), add_term, [start])[0]
+                return k.loop(0, is_unsure.select(depth, 0).likely(0), add_term, [start])[0]
 
             result.store(k.tabulate((self.lanes,), "i64", lane, [count]), corner, extent=[count])
 

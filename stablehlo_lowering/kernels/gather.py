@@ -7,19 +7,17 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from stablehlo_lowering.ir import dtypes, ops
-from stablehlo_lowering.ir.definitions import Effort
 from stablehlo_lowering.ir.dtypes import I32
 from stablehlo_lowering.ir.graph import Op, Type, Value
 from stablehlo_lowering.ir.sizes import bucket, ceil_divide, round_coarsely
 from stablehlo_lowering.ir.words import as_words, from_words
-from stablehlo_lowering.kernels import rough_cycles as rough
+from stablehlo_lowering.kernels.ways import launch, passes
 from stablehlo_lowering.target import Target, current_target
 from stablehlo_lowering.tiles import Buffer, KernelBuilder, Tile
 
-_LANES = 2048  # Indices that meet a slab together.
 _MIN_SHARE = 256
 _WIDEST_ROW = 32  # Longer ones are worth a DMA each.
 _SHORT_ROW = 4096  # A fused kernel's tile holds such a row.
@@ -48,16 +46,21 @@ def lower(op: Op) -> Value | None:
     tables = _as_tables(op, target)
     if run == op.result.size or _is_within_short_rows(op, tables, run):
         return None
-    if _cycles(op, tables, target) > op.result.size / run * rough.WAIT / target.vector_cores:
+    # A fused kernel would wait for each run. Ours also needs a launch to work out the places.
+    waiting = op.result.size / run * target.chip.latency_seconds / target.vector_cores
+    if waiting < 2 * target.chip.launch_seconds:
         return None
-
     order, shape = tables.result_order, op.result.shape
-    places, effort = ops.transpose(_places(op, tables), order), _effort(tables, target)
-    sizes: dict[str, Any] = {x: getattr(tables, x) for x in ("groups", "size", "picks", "share")}
-    found: list[Value] = []
-    for table in as_words(ops.transpose(x, tables.table_order)):
-        types = [Type(places.shape, table.dtype)]
-        found += ops.call_kernel(_Elements(**sizes), [table, places], types, effort)
+    places = ops.transpose(_places(op, tables), order)
+    design = _Elements(tables.groups, tables.size, tables.picks, tables.share)
+    words = as_words(ops.transpose(x, tables.table_order))
+    ways = [launch(design, [word, places], [Type(places.shape, word.dtype)]) for word in words]
+    transposed = [
+        y for y, axes in ((x, tables.table_order), (places, order)) if axes != sorted(axes)
+    ]
+    if sum(way.seconds for way in ways) + passes(places, *transposed) > waiting:
+        return None
+    found = [way.results[0] for way in ways]
     return ops.transpose(from_words(found, x.dtype), [order.index(a) for a in range(len(shape))])
 
 
@@ -107,17 +110,6 @@ def _is_within_short_rows(op: Op, tables: _Tables, run: int) -> bool:
     return is_within_row and row <= min(_SHORT_ROW, 4 * tables.picks * run) and x.dtype.itemsize < 8
 
 
-def _cycles(op: Op, tables: _Tables, target: Target) -> float:
-    x, effort = op.operands[0], _effort(tables, target)
-    work = (effort.bytes or 0) * rough.BYTE + effort.shuffled_lanes * rough.SHUFFLE
-    task = (work + effort.waits * rough.WAIT) / effort.tasks
-    orders = (x, tables.table_order), (op.result, tables.result_order)
-    transposed = sum(y.size for y, order in orders if order != sorted(order))
-    each_word = ceil_divide(effort.tasks, target.vector_cores) * task
-    each_word += transposed * rough.TRANSPOSE / target.vector_cores
-    return (2 + bool(transposed)) * rough.LAUNCH + max(x.dtype.itemsize // 4, 1) * each_word
-
-
 def _varying_axes(index: Value) -> set[int]:
     view = index.made_by("view")
     return {a for a, n in enumerate(index.shape) if n > 1 and (not view or view["steps"][a])}
@@ -135,22 +127,6 @@ def _contiguous_run(op: Op) -> int:
             break
         run *= walked.get(axis, 1)
     return run
-
-
-def _effort(tables: _Tables, target: Target) -> Effort:
-    groups, size, count, share = tables[:4]
-    tasks = groups * ceil_divide(count, share)
-    slabs = ceil_divide(size, target.buffer_bytes * 7 // 40)
-    chunks = tasks * slabs * ceil_divide(share, _LANES)
-    shuffled, calls = chunks * bucket(share, 64, _LANES), 6 if slabs > 1 else 3
-    return Effort(
-        tasks,
-        lane_operations=calls // 2 * shuffled,
-        vector_calls=calls * chunks,
-        waits=tasks * slabs,
-        shuffled_lanes=shuffled,
-        bytes=4 * (size * tasks + 2 * slabs * groups * count),
-    )
 
 
 @dataclass(frozen=True)

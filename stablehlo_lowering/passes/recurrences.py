@@ -11,11 +11,11 @@ from contextlib import suppress
 from functools import partial
 
 from stablehlo_lowering.ir import dtypes, ops
-from stablehlo_lowering.ir.definitions import Effort, Role
+from stablehlo_lowering.ir.definitions import Role
 from stablehlo_lowering.ir.graph import Graph, Op, Rules, Value, emit, replay, rewrite, transform
 from stablehlo_lowering.ir.regions import every_branch
 from stablehlo_lowering.kernels.recurrences.body import RecurrenceKernel
-from stablehlo_lowering.kernels.recurrences.effort import effort_of, pays
+from stablehlo_lowering.kernels.recurrences.effort import pays
 from stablehlo_lowering.kernels.recurrences.elements import MOST_ELEMENTS, Inseparable
 from stablehlo_lowering.kernels.recurrences.separation import (
     Planar,
@@ -97,7 +97,7 @@ def _as_kernel(op: Op, operands: Sequence[Value], target: Target) -> Sequence[Va
     for stack, update in found.stacks.items():
         if covers_its_stack(update, body.parameters[0], count):
             outside[stack] = emit("empty", (), stack.type)
-    finals = _launch(found, outside, carries, count, effort_of(found.recurrence, count, target))
+    finals = _launch(found, outside, carries, count)
     return [finals.get(x, outside[x]) for x in carries]
 
 
@@ -116,7 +116,6 @@ def _launch(
     outside: dict[Value, Value],
     carries: Sequence[Value],
     count: int,
-    effort: Effort,
 ) -> dict[Value, Value]:
     """Gives each carry's last value. All work in place, but for state that every core reads."""
     lanes = found.recurrence.lanes
@@ -128,7 +127,6 @@ def _launch(
         RecurrenceKernel(recurrence=found.recurrence, count=count, changed=places),
         inputs,
         [x.array.type for x in changed],
-        effort,
         in_place={result: buffer for result, buffer in enumerate(places) if buffer not in shared},
     )
     pairs = zip(changed, results, strict=True)

@@ -9,7 +9,6 @@ import heapq
 from collections.abc import Sequence
 from functools import lru_cache, partial
 
-from stablehlo_lowering.cost import machine
 from stablehlo_lowering.cost.arithmetic import lane_cost
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.addressing.domain import coarsest
@@ -34,7 +33,7 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
 def _split(target: Target, op: Op) -> Value | None:
     (x,), kind = op.operands, op["kind"]
     computing = x.size * lane_cost(op).float64_operations / target.chip.clock_hz
-    if max(x.bytes / machine.LOAD_BYTES_PER_SECOND, computing / 2) < machine.LAUNCH_SECONDS:
+    if max(x.bytes / target.chip.vector.load_rate, computing / 2) < target.chip.launch_seconds:
         return None  # One core is done before a second launch would start.
     domain = coarsest((n, axis in op["axes"]) for axis, n in enumerate(x.shape))
     shape = tuple(axis.size for axis in domain)

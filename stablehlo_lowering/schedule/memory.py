@@ -169,7 +169,7 @@ class _Planner:
         by_copies = sum(machine.copy_timing(self._target, size).seconds for size in sizes)
         sharers = min(alike[_form(task)], MOST_SETS)  # Kernels that are alike share a launch.
         by_kernel = task_timing(task, self._target).seconds
-        if by_kernel - machine.LAUNCH_SECONDS * (1 - 1 / sharers) < by_copies:
+        if by_kernel - self._target.chip.launch_seconds * (1 - 1 / sharers) < by_copies:
             return []
 
         places, moves = place.of_task(task), []

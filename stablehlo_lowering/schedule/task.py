@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal
 
 from stablehlo_lowering.ir.graph import Op, Value
+from stablehlo_lowering.ir.ops import Design
 from stablehlo_lowering.kernels.fused.body import Body, PackedTile, TileShape
+from stablehlo_lowering.kernels.fused.emitters import Fusion
 from stablehlo_lowering.program import Collective
 
 Stream = Literal["collective", "transfer"]
@@ -49,6 +52,14 @@ class Task:
             return "transfer"
         is_collective = self.body is None and isinstance(self.op.attrs.get("step"), Collective)
         return "collective" if is_collective else None
+
+    @cached_property
+    def kernel(self) -> tuple[Design, Sequence[Value]] | None:
+        """If it is one of our kernels, its design and the array for each of its buffers."""
+        if self.body is not None:
+            return Fusion(self.body, self.tile), self.body.arrays
+        op = self.op
+        return (op["design"], (*op.in_place_operands, *op.results)) if op.name == "kernel" else None
 
     def array(self, value: Value) -> Value:
         return self.stand_ins.get(value, value)

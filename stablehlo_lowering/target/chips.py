@@ -49,6 +49,7 @@ class Chip:
     clock_hz: float
     memory_bytes: int
     memory_rate: float  # At its peak.
+    sustained_share: float  # Of that rate.
     cache_bytes: int  # The L2 cache, which all cores share.
     vector: VectorCore
     cube: CubeCore
@@ -65,6 +66,7 @@ _910B2 = Chip(
     clock_hz=1.8e9,
     memory_bytes=64 * _GIB,
     memory_rate=1.8e12,
+    sustained_share=2 / 3,
     cache_bytes=192 * _MIB,
     vector=VectorCore(
         buffer_bytes=192 * _KIB,

@@ -66,9 +66,9 @@ class KernelBuilder:
         """A length, stride or offset that is passed at launch."""
         return self.argument(value, "i64").to("index")
 
-    def counter(self, depth: int) -> Tile:
-        """The iteration of a counted loop around the launch."""
-        return self._argument("i64", Counter(depth))
+    def counter(self) -> Tile:
+        """The trip of the innermost counted loop around the launch. Linking gives it its depth."""
+        return self._argument("i64", Counter(0))
 
     def constant(self, value: float, element: Element) -> Tile:
         return tiles.constant(self.writer, value, element)
@@ -172,6 +172,8 @@ class KernelBuilder:
         body.parameters = self._arguments
         if uses_cube:
             products.pad_cut_factors(body)
-        code = KernelCode(name, body, self.block_count, uses_cube, self.take_turns)
+        code = KernelCode(
+            name, body, self.block_count, uses_cube, self.take_turns, self.target.buffer_bytes
+        )
         verify_kernel(code)
         return code

@@ -22,8 +22,6 @@ def loop(
 ) -> list[Tile]:
     """See `KernelBuilder.loop`."""
     start, stop, step = (as_index(writer, x) for x in bounds)
-    if isinstance(bounds[1], Tile) and bounds[1].likely_value is not None:
-        stop.likely(bounds[1].likely_value)
     with writer.region() as region:
         counter = Tile(writer, "index", (), writer.depth)
         values = [Tile(writer, x.element, x.shape, writer.depth) for x in carries]

@@ -117,7 +117,7 @@ class Tile(Register):
         self.addends: frozenset[Tile] = frozenset()  # The scalars in a sum of integer tiles.
 
     def likely(self, value: float) -> Tile:
-        """Tells the cost model what to take for this scalar, which depends on data."""
+        """Tells the cost model what to take for this integer, or each lane, if data decides it."""
         self.likely_value = value
         return self
 

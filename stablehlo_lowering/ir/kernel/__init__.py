@@ -128,6 +128,7 @@ class KernelCode:
     blocks: int
     uses_cube: bool
     take_turns: bool
+    buffer_bytes: int  # What its tiles were sized for.
 
     @property
     def arguments(self) -> list[Array | Scalar | Counter]:

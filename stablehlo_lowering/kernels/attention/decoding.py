@@ -92,7 +92,6 @@ def _attend(
     arrays, offsets = zip(
         *((values[x.array], x.emit_offset(values)) for x in plan.caches), strict=True
     )
-    tiles = plan.tiles if wanted is None else 0  # Most steps have nothing to compute again.
     results = ops.call_kernel(
         DecodingKernel(
             batch=tuple((x.size, *(y.get(x, 0) for y in strides)) for x in plan.batch),
@@ -111,7 +110,6 @@ def _attend(
         ),
         [query, *arrays, *offsets, masks, _spans(shown), fills, *flags],
         types,
-        plan.effort(query.bytes + masks.bytes, sum(x.bytes for x in types), tiles),
     )
     results = [ops.slice_axis(x, 2, 0, rows) for x in results]
     joined = results[0] if plan.parts == 1 else _joined(*results)

@@ -84,9 +84,9 @@ class DecodingKernel:
                 rest //= size
             key_start, value_start, mask = starts
             begin, end = (spans.read(2 * mask + i).to("index") for i in range(2))
-            tiles = (end - begin + (positions - 1)) // positions
+            tiles = (end.likely(self.length) - begin.likely(0) + (positions - 1)) // positions
             if self.is_selective:
-                tiles = (others[0].read(sequence) > 0).select(tiles, 0)
+                tiles = (others[0].read(sequence) > 0).likely(0).select(tiles, 0)
             first, stop = (tiles * (part + i) // parts for i in range(2))
             place, extent = sequence * (self.rows * key_width), (self.rows, key_width)
             query = queries.load(place, (rows, key_width), (key_width, 1), extent)

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from stablehlo_lowering.ir.addressing.domain import row_major_strides
-from stablehlo_lowering.ir.cube_effort import CubeEffort
 from stablehlo_lowering.ir.dtypes import DType
 from stablehlo_lowering.ir.sizes import ceil_divide, floor_power, round_up
 from stablehlo_lowering.kernels.attention.axes import OTHER, Label, size_of
@@ -32,7 +31,6 @@ _MOST_TILE_BYTES = 96 << 10  # The cube holds two tiles of keys and two of value
 _MOST_KEYS = 512
 _KEY_UNIT = 32  # Of a tile. Otherwise the vendor compiler misaligns the second of two masks.
 _STEPS_TO_JOIN = 3  # Joining the parts of sequences takes as long as so many tiles.
-_VECTOR_CALLS, _CALLS_TO_CAP = 12, 12  # For each score.
 
 
 @dataclass(frozen=True)
@@ -99,26 +97,6 @@ class DecodingPlan:
         """Those of them along which the mask varies."""
         varying = refined(self.attention.logits.mask.labels(self.query, self.key), labels)
         return tuple(x for x in labels if x in varying)
-
-    def effort(self, read: int, written: int, tiles: int) -> CubeEffort:
-        """With so many `tiles` of each sequence, beside which so many bytes are `read`."""
-        sequences, rows = size_of(self.batch), self.padded_rows
-        steps, keys = sequences * tiles, self.positions * size_of(self.heads)
-        sides = list(zip(self.caches, self.widths, self.pitches, strict=True))
-        loaded = sum(keys * width * x.array.dtype.itemsize for x, width, _ in sides)
-        widened = sum(4 * keys * width for x, width, _ in sides if x.array.dtype != self.dtype)
-        calls = _VECTOR_CALLS + _CALLS_TO_CAP * (self.attention.logits.cap is not None)
-        return CubeEffort(
-            tasks=sequences * self.parts,
-            steps=steps,
-            read=read + steps * loaded,
-            written=written,
-            bursts=steps * sum(1 if pitch == width else keys for _, width, pitch in sides),
-            products=4 * rows * (keys + self.widths[1]),
-            factors=rows * keys * self.dtype.itemsize + widened,
-            multiply_adds=rows * keys * sum(self.widths) * (self.dtype.itemsize // 2) ** 2,
-            lane_operations=rows * (calls * keys + 3 * self.widths[1]),
-        )
 
 
 def plan_decoding(

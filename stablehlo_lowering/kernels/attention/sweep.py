@@ -65,6 +65,7 @@ class Sweep:
     unmasked_terms: Graph
     reductions: tuple[str | Strides, ...]
     is_online: bool
+    likely_steps: float  # Of the longest, in an average task.
 
     @property
     def tiles(self) -> int:

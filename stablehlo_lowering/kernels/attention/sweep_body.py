@@ -158,7 +158,9 @@ class _Kernel:
             first, plain_high = first.minimum(shared), plain_high.minimum(shared * self._step)
         unmasked = covering(plain_low).maximum(first).minimum(stop)
         count = ((plain_high // self._step).minimum(stop) - unmasked).maximum(0)
-        return _Task(number, slot, outer, row, first, stop - first, unmasked, count)
+        likely = self._sweep.likely_steps * self._sweep.longest_step / self._step
+        steps = (stop - first).likely(likely)
+        return _Task(number, slot, outer, row, first, steps, unmasked, count.likely(likely - 1))
 
     def _start(self, task: _Task, step: Tile) -> Tile:
         return (task.tile(step) * self._step).minimum(self._swept - self._step)

@@ -39,7 +39,7 @@ from stablehlo_lowering.kernels.attention.reductions import (
 from stablehlo_lowering.kernels.attention.regions import Region, Users
 from stablehlo_lowering.kernels.attention.substitution import Substitute
 from stablehlo_lowering.kernels.attention.sweep_body import SweepKernel
-from stablehlo_lowering.kernels.attention.sweep_sizes import choose_tile, effort_of
+from stablehlo_lowering.kernels.attention.sweep_sizes import choose_tile, likely_steps
 from stablehlo_lowering.kernels.attention.terms import (
     Array,
     Position,
@@ -243,15 +243,17 @@ class _Launch:
             unmasked_terms=self._unmasked_terms,
             reductions=reductions,
             is_online=self._group.shift is not None,
+            likely_steps=likely_steps(
+                kept.size, self._swept.size, (rows, self._step), self._reach()
+            ),
         )
         widths = [1 if isinstance(x, str) else x.width for x in reductions]
         types = [Type((size_of(self._outer), tiles * rows, n), F32) for n in widths]
         types += self._scratch(sweep)
-        effort = effort_of(sweep, operands, types, self._reach())
         if sweep.is_online:
             size = CUBE_SIDE * _WIDEST_HEAD
             operands += (full((size,), 0, x.dtype) for x in self._matrices)
-        results = ops.call_kernel(SweepKernel(sweep=sweep), operands, types, effort)
+        results = ops.call_kernel(SweepKernel(sweep=sweep), operands, types)
         totals = {
             x: self._total(x, y) for x, y in zip(self._group.reductions, results, strict=False)
         }

@@ -186,8 +186,8 @@ class _Sample:
         self.k, self.sizes, self.labels = k, sizes, labels
         samples, frames, width = map(k.size, (sizes.samples, sizes.frames, sizes.width))
         self.index = b * samples + n
-        self.frames = frame_counts.read(self.index).to("index")
-        self.length = label_counts.read(self.index).to("index")
+        self.frames = frame_counts.read(self.index).to("index").likely(sizes.frames)
+        self.length = label_counts.read(self.index).to("index").likely(sizes.width - 1)
         self.first_label = self.index * width
         self.step = samples * width
         self._first_state = b * (frames + 1) * self.step + n * width

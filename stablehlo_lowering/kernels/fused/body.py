@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from stablehlo_lowering.ir.addressing import domain as domains
 from stablehlo_lowering.ir.addressing.domain import Domain
-from stablehlo_lowering.ir.addressing.index import Axis, Digit, Dynamic, Index
+from stablehlo_lowering.ir.addressing.index import Atom, Axis, Digit, Dynamic, Index
 from stablehlo_lowering.ir.addressing.strided import Strided, window_of
 from stablehlo_lowering.ir.definitions import Role
 from stablehlo_lowering.ir.graph import Op, Value, base
@@ -106,6 +107,40 @@ class Body:
     def accesses(self) -> list[tuple[Value, Index]]:
         """The array and the index of each load and each store."""
         return [(x.value, x.index) for x in self.loads] + [(x.target, x.index) for x in self.stores]
+
+    @cached_property
+    def arrays(self) -> list[Value]:
+        return list(dict.fromkeys(x for x, _ in self.accesses))
+
+    @cached_property
+    def form(self) -> Hashable:
+        """A key that is equal for bodies that do the same to other arrays, as layers do."""
+        numbers: dict[object, int] = {x: n for n, x in enumerate([*self.expressions, *self.arrays])}
+
+        def place(index: Index) -> Hashable:
+            if not index.starts:
+                return index
+            return (index.offset, *((atom(x), factor) for x, factor in index.terms.items()))
+
+        def atom(x: Atom) -> Hashable:
+            if isinstance(x, Digit):
+                return place(x.of), x.divisor, x.modulus
+            return (numbers[x.expression], x.limit) if isinstance(x, Dynamic) else x
+
+        def form(x: Expression) -> Hashable:
+            own = x.kind, x.value.type, numbers.get(x.value), place(x.index)
+            if x.kind == "load":
+                return own
+            # The results of one fold are computed together.
+            maker = numbers.setdefault(x.op, len(numbers)), x.op.results.index(x.value)
+            operands = map(numbers.__getitem__, x.operands)
+            return (*own, *maker, *operands, *x.op.regions, *x.op.attrs.items())
+
+        stores = (
+            (numbers[x.target], x.target.type, place(x.index), numbers[x.expression])
+            for x in self.stores
+        )
+        return (self.domain, *map(form, self.expressions), *stores)
 
     def sweeps(self) -> tuple[list[tuple[list[Expression], list[Store]]], list[Store]]:
         """The reductions and stores of each pass over the reduced axes, and the stores after."""

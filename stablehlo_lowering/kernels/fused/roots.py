@@ -73,7 +73,7 @@ def choose_roots(graph: Graph, target: Target) -> set[Value]:
             spread = max((x.spread_over for x in copies), default=0)
             is_computed_once = len(copies) == 1 and not spread
             may_repeat = value in cheap and len(copies) <= limits.MOST_COPIES
-            may_repeat &= _seconds_over_tiles(op, spread, target) < machine.LAUNCH_SECONDS
+            may_repeat &= _seconds_over_tiles(op, spread, target) < target.chip.launch_seconds
             fits = all(calls_in[x.kernel] + calls <= limits.MOST_CALLS for x in copies)
             if not (fits and (is_computed_once or may_repeat)):
                 roots.add(value)

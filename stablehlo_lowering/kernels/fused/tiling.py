@@ -9,18 +9,18 @@ from __future__ import annotations
 import heapq
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
-from stablehlo_lowering.cost.machine import LAUNCH_SECONDS, Timing
+from stablehlo_lowering.cost.machine import Timing
 from stablehlo_lowering.ir.addressing.domain import Domain, kept
 from stablehlo_lowering.ir.addressing.index import Axis, Index, axes_of
 from stablehlo_lowering.ir.sizes import ceil_divide, ceil_power, floor_power, round_up
 from stablehlo_lowering.kernels.fused.arithmetic import computes_in_float64, most_alive
 from stablehlo_lowering.kernels.fused.body import Body, TileShape
-from stablehlo_lowering.kernels.fused.forecast import Outline, fusion_timing, outline_of
-from stablehlo_lowering.kernels.fused.packed_forecast import packed_timing
+from stablehlo_lowering.kernels.fused.forecast.packed import packed_timing
+from stablehlo_lowering.kernels.fused.forecast.tiled import Outline, fusion_timing, outline_of
 from stablehlo_lowering.kernels.fused.packing import packings
 from stablehlo_lowering.kernels.fused.transfers import WIDEST_SKIP, Route, transfer
 from stablehlo_lowering.target import Target
@@ -35,9 +35,9 @@ _ALIGNED = 128  # Lanes that keep every transfer of 32-bit elements on a 512-byt
 _SHORT_VECTOR = 64
 _BYTES_FOR_A_ROW = 16  # A value, with its share of second buffers and of broadcasts.
 _TRANSPOSE_BLOCK = 16
-_WORTH_MEASURING_SECONDS = 10 * LAUNCH_SECONDS
+_WORTH_MEASURING_LAUNCHES = 10
 # A packed kernel serves only one length of its short axes, so it must be worth compiling.
-_SHORTEST_PACKED_SECONDS = 2 * LAUNCH_SECONDS
+_SHORTEST_PACKED_LAUNCHES = 2
 _PACKING_MARGIN = 1.25
 
 
@@ -58,11 +58,24 @@ class _Constraints:
 
 
 def best_tile(body: Body, target: Target) -> tuple[TileShape, Timing]:
+    if not (found := _found(body.form, target)):
+        found.append(_best_tile(body, target))
+    return found[0]
+
+
+@lru_cache(4096)
+def _found(form: Hashable, target: Target) -> list[tuple[TileShape, Timing]]:
+    """The place for an answer. A body itself would keep its whole program alive in the cache."""
+    return []
+
+
+def _best_tile(body: Body, target: Target) -> tuple[TileShape, Timing]:
+    launch = target.chip.launch_seconds
     tile, timing = _search(outline_of(body), _constraints(body, target), target)
-    if timing.seconds > _SHORTEST_PACKED_SECONDS and not _has_long_rows(body, tile):
+    if timing.seconds > _SHORTEST_PACKED_LAUNCHES * launch and not _has_long_rows(body, tile):
         packed = [(x.tile, packed_timing(x, target)) for x in packings(body, target)]
         best = min(packed, key=lambda choice: choice[1].seconds, default=None)
-        if best is not None and _packing_pays(tile, timing, best[1]):
+        if best is not None and _packing_pays(tile, timing, best[1], launch):
             return best
     return tile, timing
 
@@ -76,12 +89,12 @@ def _has_long_rows(body: Body, tile: TileShape) -> bool:
     return all(x.route is Route.ROWS and x.dmas == 1 and not x.is_transposed for x in moves)
 
 
-def _packing_pays(tile: TileShape, plain: Timing, packed: Timing) -> bool:
+def _packing_pays(tile: TileShape, plain: Timing, packed: Timing, launch: float) -> bool:
     """A near tie goes against a tile that is mostly waste, for which the model is least sure."""
     is_mostly_padding = any(2 * axis.size <= length for axis, length in tile.items())
     is_wasteful = is_mostly_padding or plain.bytes > 2 * packed.bytes
     factor = _PACKING_MARGIN if is_wasteful else 1 / _PACKING_MARGIN
-    return packed.seconds - LAUNCH_SECONDS < (plain.seconds - LAUNCH_SECONDS) * factor
+    return packed.seconds - launch < (plain.seconds - launch) * factor
 
 
 @lru_cache(4096)
@@ -89,22 +102,22 @@ def _search(
     outline: Outline, constraints: _Constraints | None, target: Target
 ) -> tuple[TileShape, Timing]:
     tiles = {tuple(x.items()): x for x in _candidates(constraints)} if constraints else {(): {}}
-    timed = []
+    launch, timed = target.chip.launch_seconds, []
     for tile in tiles.values():
         timed.append((tile, fusion_timing(outline, tile, target)))
-        if timed[-1][1].seconds <= _nearly(LAUNCH_SECONDS):
+        if timed[-1][1].seconds <= _nearly(launch, launch):
             break
     best = min(timing.seconds for _, timing in timed)
-    if constraints and best > _WORTH_MEASURING_SECONDS:
+    if constraints and best > _WORTH_MEASURING_LAUNCHES * launch:
         bespoke = {tuple(x.items()): x for x in _made_to_measure(constraints, target)}
         timed += [(x, fusion_timing(outline, x, target)) for x in bespoke.values()]
         best = min(timing.seconds for _, timing in timed)
-    return next(choice for choice in timed if choice[1].seconds <= _nearly(best))
+    return next(choice for choice in timed if choice[1].seconds <= _nearly(best, launch))
 
 
-def _nearly(seconds: float) -> float:
+def _nearly(seconds: float, launch: float) -> float:
     """A gain that is lost in the noise is not worth compiling another kernel for."""
-    return seconds * 1.01 + LAUNCH_SECONDS / 3
+    return seconds * 1.01 + launch / 3
 
 
 def _candidates(limits: _Constraints) -> Iterator[dict[Axis, int]]:

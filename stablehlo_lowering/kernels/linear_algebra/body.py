@@ -223,9 +223,11 @@ class _Evaluator:
                 op.regions[0], [counter, *map(self._held, op.results, tiles), *captured]
             )
 
+        # A loop whose bounds depend on the matrix is taken to go once along the longest side.
+        side = max(n for x in op.operands for n in (1, *x.shape))
         tiles = self.k.loop(
             start.reduce("minimum", 0) if start.shape else start,
-            stop.reduce("maximum", 0) if stop.shape else stop,
+            (stop.reduce("maximum", 0) if stop.shape else stop).likely(side),
             trip,
             list(map(self._whole, op.results, carries)),
         )

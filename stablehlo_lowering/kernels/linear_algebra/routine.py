@@ -10,17 +10,15 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from stablehlo_lowering.ir import complex as complex_arrays
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.complex.planes import flat_types, flatten, part_dtype, unflatten
-from stablehlo_lowering.ir.definitions import Effort
 from stablehlo_lowering.ir.dtypes import DType
 from stablehlo_lowering.ir.graph import Graph, Op, Rules, Type, Value, trace
-from stablehlo_lowering.ir.sizes import ceil_divide, ceil_power
+from stablehlo_lowering.ir.sizes import ceil_power
 from stablehlo_lowering.kernels.linear_algebra.batched import run_batched
 from stablehlo_lowering.kernels.linear_algebra.body import InLanes, OnCores
 from stablehlo_lowering.target import current_target
@@ -91,7 +89,6 @@ class Routine:
             InLanes(graph=graph, batch=batch, room=room),
             [ops.transpose(x, (*range(1, x.rank), 0)) for x in planes],
             [Type((*x.shape, batch), x.dtype) for x in graph.results],
-            _effort(graph, batch, ceil_divide(batch, min(room, 64))),
         )
         return [ops.transpose(x, (x.rank - 1, *range(x.rank - 1))) for x in results]
 
@@ -106,9 +103,6 @@ class Routine:
         graph, _ = _traced(self.function, tile_types, tuple(settings.items()), True)
         batch, outputs = planes[0].shape[0], flat_types(results)
         split = len(outputs) if self.splits_columns else 0
-        tasks = batch * (
-            ceil_divide(outputs[0].shape[1], graph.results[0].shape[1]) if split else 1
-        )
         return ops.call_kernel(
             OnCores(
                 graph=graph,
@@ -119,7 +113,6 @@ class Routine:
             ),
             planes,
             [Type((batch, *x.shape), x.dtype) for x in outputs],
-            _effort(graph, tasks, tasks),
         )
 
 
@@ -148,22 +141,3 @@ def _traced(
 
     parameters = [*[ops.COUNTER] * len(names), *flat_types(types)]
     return trace(on_reals, parameters, Rules({"*": _on_complex})), result_types
-
-
-def _effort(graph: Graph, matrices: int, tasks: int) -> Effort:
-    """A loop whose bounds are not known is taken to go once along the shortest side."""
-    side = min(min(x.shape) for x in graph.parameters if x.rank)
-
-    def work(graph: Graph, measure: Callable[[Op], int]) -> int:
-        return sum(
-            trips(op) * work(op.regions[0], measure) if op.regions else measure(op)
-            for op in graph.ops
-            if op.name not in ("view", "constant", "iota")
-        )
-
-    def trips(op: Op) -> int:
-        stop = ops.splat_value(op.operands[1])
-        return side if stop is None else int(stop)
-
-    lanes = work(graph, lambda op: math.prod(op.result.shape))
-    return Effort(tasks, matrices * lanes, tasks * work(graph, lambda op: 1))

@@ -13,7 +13,6 @@ from typing import ClassVar
 from stablehlo_lowering.ir import ops
 from stablehlo_lowering.ir.graph import Graph, Op, Type, Value
 from stablehlo_lowering.kernels.pallas.call import read_call
-from stablehlo_lowering.kernels.pallas.effort import effort_of
 from stablehlo_lowering.kernels.pallas.grid import trace_core
 from stablehlo_lowering.kernels.pallas.plan import plan_call
 from stablehlo_lowering.target import current_target
@@ -49,10 +48,9 @@ def lower(op: Op) -> Sequence[Value]:
     buffers = {x: x for x in call.inputs} | {x: len(operands) + n for x, n in results.items()}
 
     body = trace_core(call, plan, buffers)
-    effort = effort_of(body, tasks)
-    return ops.call_kernel(
-        _Pallas(body=body, tasks=tasks), operands, types, effort, in_place=in_place
-    )[: len(op.results)]
+    return ops.call_kernel(_Pallas(body=body, tasks=tasks), operands, types, in_place=in_place)[
+        : len(op.results)
+    ]
 
 
 @dataclass(frozen=True)

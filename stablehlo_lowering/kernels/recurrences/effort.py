@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from stablehlo_lowering.cost import machine
 from stablehlo_lowering.cost.arithmetic import ONE_CALL, lane_cost
-from stablehlo_lowering.ir.definitions import Effort, Role
+from stablehlo_lowering.ir.definitions import Role
 from stablehlo_lowering.ir.graph import Graph
 from stablehlo_lowering.ir.sizes import ceil_divide
 from stablehlo_lowering.kernels.fused import limits
@@ -58,26 +57,12 @@ def pays(recurrence: Recurrence, body: Graph, target: Target) -> bool:
         return False
 
     def call_cycles(lanes: int) -> int:
-        repeats = ceil_divide(lanes, machine.LANES * target.vector_cores)
-        return machine.CALL_CYCLES + repeats * ONE_CALL.cycles
+        repeats = ceil_divide(lanes, target.chip.vector.lanes * target.vector_cores)
+        return target.chip.vector.call_cycles + repeats * ONE_CALL.cycles
 
     arithmetic = [op for op in body.ops if op.role is Role.ELEMENTWISE]
     cycles = vector * call_cycles(recurrence.lanes) + scalar
     cycles -= sum(lane_cost(op).calls * call_cycles(op.result.size) for op in arithmetic)
     launches = 1 + sum(op.role in (Role.OPAQUE, Role.ASSEMBLING) for op in body.ops)
-    added = cycles / target.chip.clock_hz + len(transfers) * machine.LATENCY_SECONDS
-    return added < launches * machine.LAUNCH_SECONDS
-
-
-def effort_of(recurrence: Recurrence, count: int, target: Target) -> Effort:
-    (vector, scalar, transfers, float64), lanes = _trip(recurrence), recurrence.lanes
-    cores = min(ceil_divide(lanes, machine.LANES), target.vector_cores)
-    moved = [(x, 2) for x in recurrence.state] + [(x, count) for x in transfers]
-    return Effort(
-        cores,
-        lane_operations=count * vector * lanes,
-        calls_in_each_core=count * vector,
-        scalar_operations=count * (scalar * cores + float64),
-        waits=count * len(transfers) * cores,
-        bytes=sum(4 * times * (lanes if x.has_lanes else 1) for x, times in moved),
-    )
+    added = cycles / target.chip.clock_hz + len(transfers) * target.chip.latency_seconds
+    return added < launches * target.chip.launch_seconds

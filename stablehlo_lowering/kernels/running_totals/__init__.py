@@ -3,15 +3,12 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from stablehlo_lowering.ir import dtypes, ops
-from stablehlo_lowering.ir.definitions import Effort
 from stablehlo_lowering.ir.graph import Graph, Value
 from stablehlo_lowering.ir.long_products import combine_in_range, is_product
 from stablehlo_lowering.ir.regions import vectorized
 from stablehlo_lowering.ir.sizes import bucket, ceil_divide
-from stablehlo_lowering.kernels.rough_cycles import float64_operations
 from stablehlo_lowering.kernels.running_totals.bodies import Scan, ScanTiles
 
 # Longer sequences are cut into pieces: for the cores' sake if they are few, and else for accuracy.
@@ -66,25 +63,18 @@ def _scan_middle(
     if 1 < inner < _MIN_LANES < outer:  # Too few sequences lie side by side to fill the lanes.
         rows = cumulative([ops.transpose(x, (0, 2, 1)) for x in xs], inits, 2, body, reverse)
         return [ops.transpose(x, (0, 2, 1)) for x in rows]
-    tasks = ceil_divide(outer * inner, _MIN_LANES)
-    calls = _calls_in_a_step(body)
-    effort = Effort(
-        tasks,
-        calls * xs[0].size,
-        calls_in_each_core=calls * length,
-        scalar_operations=float64_operations(body) * xs[0].size,
-    )
-    sizes: dict[str, Any] = {"outer": outer, "length": length, "inner": inner}
-    types = [x.type for x in xs]
-    return ops.call_kernel(Scan(body=body, reverse=reverse, **sizes), [*xs, *inits], types, effort)
+    design = Scan(body, reverse, outer, length, inner)
+    return ops.call_kernel(design, [*xs, *inits], [x.type for x in xs])
 
 
 def _scan_tiles(x: Value, init: Value, kind: str, body: Graph, reverse: bool) -> Value:
     """Reduces each tile of a row, scans those totals, and then scans each tile from its start."""
     rows, length = x.shape
     # Wider types take twice the buffer, and float64 is slow enough to need more cores.
-    software = float64_operations(body)
-    lanes = bucket(length, _STEPS * 32, _TILE // (8 if software else max(x.dtype.itemsize // 4, 1)))
+    is_in_software = x.dtype == dtypes.F64
+    lanes = bucket(
+        length, _STEPS * 32, _TILE // (8 if is_in_software else max(x.dtype.itemsize // 4, 1))
+    )
     tiles = ceil_divide(length, lanes)
     total = dtypes.total_type(x.dtype)
     totals = ops.convert(init, total)
@@ -93,22 +83,8 @@ def _scan_tiles(x: Value, init: Value, kind: str, body: Graph, reverse: bool) ->
         whole = ops.view(x, (rows, tiles - 1, lanes), (0, start), [(0, 1), (1, step), (1, 1)])
         sums = ops.reduce(ops.convert(whole, total), kind, [2])
         (totals,) = cumulative([sums], [totals], 1, _applying(kind, total), reverse=False)
-    tasks = rows * tiles
-    effort = Effort(
-        tasks,
-        lane_operations=5 * tasks * lanes,
-        vector_calls=(_STEPS + 4) * tasks,
-        scalar_operations=tasks * (4 * lanes // _STEPS + 2 * software * lanes),
-    )
-    sizes: dict[str, Any] = {
-        "rows": rows,
-        "length": length,
-        "breadth": lanes // _STEPS,
-        "steps": _STEPS,
-    }
-    (result,) = ops.call_kernel(
-        ScanTiles(body=body, reverse=reverse, **sizes), [x, init, totals], [x.type], effort
-    )
+    design = ScanTiles(body, reverse, rows, length, lanes // _STEPS, _STEPS)
+    (result,) = ops.call_kernel(design, [x, init, totals], [x.type])
     return ops.reshape(result, (rows, length, 1))
 
 

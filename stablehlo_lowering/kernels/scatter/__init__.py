@@ -7,15 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import and_
-from typing import NamedTuple
 
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.graph import Graph, Op, Value, full
 from stablehlo_lowering.ir.regions import scalar_region, vectorized
 from stablehlo_lowering.ir.scatter_axes import update_axes
-from stablehlo_lowering.kernels import rough_cycles as rough
-from stablehlo_lowering.kernels.scatter.plans import Rows, ScatterPlan, plan_scatter
-from stablehlo_lowering.target import Target, current_target
+from stablehlo_lowering.kernels.scatter.plans import scatter_rows
+from stablehlo_lowering.kernels.ways import Way, fastest, passes
 
 _MAX_SELECTS = 4  # Updates to one group that are worth a select over all of it, each.
 _SMALL = 1 << 14  # Elements that cost less to pass over than a launch does.
@@ -66,7 +64,6 @@ class _Scatter:
 
 
 def lower(op: Op) -> Sequence[Value]:
-    target = current_target()
     if op.operands[-1].size == 0:
         return op.operands[: len(op.results)]
     scatter = _normalized(op)
@@ -77,7 +74,7 @@ def lower(op: Op) -> Sequence[Value]:
     is_aligned = all(w in (1, n) for w, n in zip(scatter.window, scatter.shape, strict=True))
     if scatter.count <= _MAX_SELECTS and is_aligned and is_cheap:
         return _by_selects(scatter)
-    return _by_kernel(scatter, target)
+    return _by_kernel(scatter)
 
 
 def _normalized(op: Op) -> _Scatter:
@@ -154,16 +151,22 @@ def _by_selects(scatter: _Scatter) -> Sequence[Value]:
     return results
 
 
-def _by_kernel(scatter: _Scatter, target: Target) -> list[Value]:
+def _by_kernel(scatter: _Scatter) -> list[Value]:
     """Transposes the arrays first, and back afterwards, if that saves more than it takes."""
-    lanes = 2 * sum(x.size for x in (*scatter.targets, *scatter.updates))
-    moving = 2 * rough.LAUNCH + lanes * rough.TRANSPOSE / target.vector_cores
-
-    layouts = {x: _fastest_layout(scatter.transposed(x), target) for x in _axis_orders(scatter)}
     unmoved = tuple(range(len(scatter.shape)))
-    order = min(layouts, key=lambda x: layouts[x].plan.cycles + moving * (x != unmoved))
-    back = [order.index(a) for a in unmoved]
-    return [ops.transpose(x, back) for x in _launch(scatter.transposed(order), layouts[order])]
+
+    def in_order(order: tuple[int, ...], split: int) -> Way:
+        seconds, results = _in_rows(scatter.transposed(order), split)
+        if order != unmoved:
+            seconds += passes(*scatter.updates, *scatter.targets, *scatter.targets)
+        return Way(seconds, [ops.transpose(x, [*map(order.index, unmoved)]) for x in results])
+
+    ways = (
+        in_order(order, split)
+        for order in _axis_orders(scatter)
+        for split in dict.fromkeys((_row_start(scatter.transposed(order)), len(order)))
+    )
+    return list(fastest(*ways).results)
 
 
 def _axis_orders(scatter: _Scatter) -> list[tuple[int, ...]]:
@@ -180,14 +183,6 @@ def _axis_orders(scatter: _Scatter) -> list[tuple[int, ...]]:
     return list(dict.fromkeys(orders))  # Often they are all the same.
 
 
-class _Layout(NamedTuple):
-    """The first `grouped` axes count groups, and a row spans the axes from `split` on."""
-
-    grouped: int
-    split: int
-    plan: ScatterPlan
-
-
 def _row_start(scatter: _Scatter) -> int:
     """Along the trailing axes from this one on, windows are the same rows or disjoint ones."""
     tail = len(scatter.shape)
@@ -198,41 +193,25 @@ def _row_start(scatter: _Scatter) -> int:
     return tail
 
 
-def _fastest_layout(scatter: _Scatter, target: Target) -> _Layout:
-    shape, window, rank = scatter.shape, scatter.window, len(scatter.shape)
+def _in_rows(scatter: _Scatter, split: int) -> Way:
+    """A row spans the axes from `split` on."""
+    shape, window = scatter.shape, scatter.window
     # Along the leading axes that windows span, the targets fall into independent groups.
-    lead = next((a for a in range(rank) if window[a] < shape[a]), rank)
+    grouped = next((a for a in range(split) if window[a] < shape[a]), split)
+    groups, count = math.prod(shape[:grouped]), scatter.count * math.prod(window[grouped:split])
+    in_groups = groups, math.prod(shape[grouped:split]), math.prod(shape[split:])
 
-    def layout(split: int) -> _Layout:
-        grouped = min(lead, split)
-        rows = Rows(
-            groups=math.prod(shape[:grouped]),
-            group_size=math.prod(shape[grouped:split]),
-            updates=scatter.count * math.prod(window[grouped:split]),
-            pitch=math.prod(shape[split:]),
-            width=math.prod(window[split:]),
-        )
-        return _Layout(grouped, split, plan_scatter(rows, scatter.body, target))
+    def by_group(x: Value, *row: int) -> Value:
+        order = [*range(1, grouped + 1), 0, *range(grouped + 1, x.rank)]
+        return ops.reshape(ops.transpose(x, order), (groups, count, *row))
 
-    return min(map(layout, (_row_start(scatter), rank)), key=lambda x: x.plan.cycles)
-
-
-def _launch(scatter: _Scatter, layout: _Layout) -> list[Value]:
-    grouped, split, plan = layout
-    rows = plan.rows
-
-    def by_group(x: Value) -> Value:
-        return ops.transpose(x, [*range(1, grouped + 1), 0, *range(grouped + 1, x.rank)])
-
-    results = plan.run(
-        [ops.reshape(x, (rows.groups, rows.group_size, rows.pitch)) for x in scatter.targets],
-        ops.reshape(by_group(_slots(scatter, split)), (rows.groups, rows.updates)),
-        [
-            ops.reshape(by_group(x), (rows.groups, rows.updates, rows.width))
-            for x in scatter.updates
-        ],
+    seconds, results = scatter_rows(
+        [ops.reshape(x, in_groups) for x in scatter.targets],
+        by_group(_slots(scatter, split)),
+        [by_group(x, math.prod(window[split:])) for x in scatter.updates],
+        scatter.body,
     )
-    return [ops.reshape(x, scatter.shape) for x in results]
+    return Way(seconds, [ops.reshape(x, shape) for x in results])
 
 
 def _slots(scatter: _Scatter, rank: int) -> Value:

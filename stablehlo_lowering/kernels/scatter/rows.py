@@ -64,6 +64,7 @@ class RowsKernel:
                         target.store(result, offset, extent=extent)
 
                 found, found_count = compress(k.iota(_CHUNK), owned, k.target)
+                found_count.likely(self.count / ceil_divide(self.count, _CHUNK) / owners)
                 k.loop(0, found_count, lambda i: apply(found[i].to("index")))
 
             k.loop(0, count, search, step=_CHUNK)

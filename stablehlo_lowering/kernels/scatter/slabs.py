@@ -78,6 +78,7 @@ class SlabsKernel:
         lanes = bucket(self.updates * self.groups, 32, min(most, _CHUNK))
         share = ceil_divide(batch * self.updates, self.copies)
         step = k.size(ceil_divide(share, ceil_divide(share, lanes)))
+        owned_share = share / ceil_divide(share, lanes) / parts
         group_count, group_size, count = map(k.size, (self.groups, self.group_size, self.updates))
         batch_size, part_count, slab_size, copies = map(k.size, (batch, parts, slab, self.copies))
 
@@ -105,7 +106,7 @@ class SlabsKernel:
                 chunks = [self._fetch(k, slots, updates, lanes, x, step, stop) for x in firsts]
                 slabs: Sequence[Tile] = carries
                 for chunk in chunks:
-                    slabs = self._apply(k, chunk, slabs, *locate(chunk.slots))
+                    slabs = self._apply(k, chunk, slabs, *locate(chunk.slots), owned_share)
                 return slabs
 
             if self.is_blank:
@@ -168,7 +169,13 @@ class SlabsKernel:
         return _Chunk(length, places, load_row)
 
     def _apply(
-        self, k: KernelBuilder, chunk: _Chunk, slabs: Sequence[Tile], rows: Tile, owned: Tile | None
+        self,
+        k: KernelBuilder,
+        chunk: _Chunk,
+        slabs: Sequence[Tile],
+        rows: Tile,
+        owned: Tile | None,
+        likely: float,
     ) -> Sequence[Tile]:
         def apply(lane: Tile, *slabs: Tile) -> Sequence[Tile]:
             return combine_into(k, self.body, slabs, rows[lane].to("index"), chunk.update(lane))
@@ -177,4 +184,4 @@ class SlabsKernel:
             return k.loop(0, chunk.length, apply, slabs)
         lanes = k.iota(rows.shape[0])
         lanes, count = compress(lanes, owned & is_below(lanes, chunk.length), k.target)
-        return k.loop(0, count, lambda i, *slabs: apply(lanes[i], *slabs), slabs)
+        return k.loop(0, count.likely(likely), lambda i, *slabs: apply(lanes[i], *slabs), slabs)

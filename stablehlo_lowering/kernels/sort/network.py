@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from stablehlo_lowering.ir import dtypes, ops
-from stablehlo_lowering.ir.definitions import Effort
 from stablehlo_lowering.ir.dtypes import I32
 from stablehlo_lowering.ir.graph import Graph, Type, Value
 from stablehlo_lowering.ir.sizes import bucket, ceil_divide
@@ -22,6 +21,29 @@ _PADDING = int(dtypes.highest(dtypes.I32))  # The position of a lane that holds 
 
 # Elements in lanes, or a single one: the keys and then the positions.
 Items = Sequence[Tile]
+
+
+def sort_by_network(keys: Sequence[Value], less: Graph, *, keeps_keys: bool) -> Sequence[Value]:
+    """Each row's keys in order, if it `keeps_keys`, and then their positions.
+
+    The keys are [rows, length] arrays of i32 or i64, and `less(*left, *right)` compares them.
+    One launch sorts runs that fit the on-chip buffer, and each further one merges them in pairs.
+    """
+    rows, length = keys[0].shape
+    run = bucket(2048, 64, 16384 // sum(x.dtype.itemsize for x in keys))
+    types = [*(x.type for x in keys), Type((rows, length), I32)]
+
+    def launch(
+        design: _SortRuns | _MergeRuns, items: Sequence[Value], sorted_length: int
+    ) -> Sequence[Value]:
+        is_last = sorted_length >= length
+        return ops.call_kernel(design, items, types[-1:] if is_last and not keeps_keys else types)
+
+    items = launch(_SortRuns(less, rows, length, run), keys, run)
+    while run < length:
+        items = launch(_MergeRuns(less, rows, length, run), items, 2 * run)
+        run *= 2
+    return items
 
 
 @dataclass(frozen=True)
@@ -147,35 +169,3 @@ def _precedes(k: KernelBuilder, less: Graph, ours: Items, theirs: Items) -> Tile
     arguments = [Lanes(x, p.dtype) for x, p in zip(keys, less.parameters, strict=True)]
     (overtakes,) = evaluate(k, less, arguments)
     return is_earlier ^ (overtakes.tile & later.ne(_PADDING))
-
-
-def sort_by_network(keys: Sequence[Value], less: Graph, *, keeps_keys: bool) -> Sequence[Value]:
-    """Each row's keys in order, if it `keeps_keys`, and then their positions.
-
-    The keys are [rows, length] arrays of i32 or i64, and `less(*left, *right)` compares them.
-    One launch sorts runs that fit the on-chip buffer, and each further one merges them in pairs.
-    """
-    rows, length = keys[0].shape
-    run = bucket(2048, 64, 16384 // sum(x.dtype.itemsize for x in keys))
-    types = [*(x.type for x in keys), Type((rows, length), I32)]
-    # An exchange shuffles and selects each key and the position, and compares once.
-    exchange = 9 * len(types) + 2 * len(less.ops) + 16
-
-    def launch(
-        design: type[_SortRuns | _MergeRuns],
-        items: Sequence[Value],
-        sorted_length: int,
-        exchanges: int,
-    ) -> Sequence[Value]:
-        tiles, calls = ceil_divide(rows * length, 1024), exchange * exchanges
-        effort = Effort(tiles, calls * rows * length, calls * tiles)
-        results = types if keeps_keys or sorted_length < length else types[-1:]
-        sizes = {"rows": rows, "length": length, "run": run}
-        return ops.call_kernel(design(less=less, **sizes), items, results, effort)
-
-    levels = (min(length, run) - 1).bit_length()
-    items = launch(_SortRuns, keys, run, levels * (levels + 1) // 2)
-    while run < length:
-        items = launch(_MergeRuns, items, 2 * run, levels)
-        run *= 2
-    return items

@@ -94,7 +94,7 @@ class MergeRuns:
         tasks = ceil_divide(self.fan * self.blocks, step)
         fan, blocks, block = map(k.size, (self.fan, self.blocks, self.block))
         step_size, task_count, limit = map(k.size, (step, tasks, self.limit))
-        breadth = aligned(max(self.fan, 32))
+        breadth, shape = aligned(max(self.fan, 32)), (self.lanes // self.block, self.block)
 
         def run(task: Tile) -> None:
             row, place = task // task_count, task % task_count
@@ -118,8 +118,9 @@ class MergeRuns:
             ends = passed_by(place) + runs.eq(high).to("i32")
             ends = ends.maximum(is_last.select(blocks.to("i32"), 1))
             counts, start = ends - firsts, row * fan * blocks * block
+            counts.likely(shape[0] / self.fan)
             offsets = (runs * blocks.to("i32") + firsts) * block.to("i32")
-            loaded, shape = total(counts, fan), (self.lanes // self.block, self.block)
+            loaded = total(counts, fan)
 
             def load(source: Buffer) -> Tile:
                 return source.load_pieces(start, offsets, counts, fan, shape).reshape((self.lanes,))
@@ -182,7 +183,7 @@ def _reordered(
         shifted = keys >> bit.to("i32")
         return [sort(order, shifted - (shifted >> 1 << 1))]
 
-    (by_bit,) = k.loop(0, spare_bits, sort_by_bit, [order])
+    (by_bit,) = k.loop(0, spare_bits.likely(0), sort_by_bit, [order])
     return sort(by_bit, (keys >> spare_bits) - (least >> spare_bits))
 
 

@@ -1,4 +1,4 @@
-"""Sorts rows by integer keys on the chip's sort unit. `codegen/kernels/unit_sort.py` says how."""
+"""Sorts rows by integer keys on the chip's sort unit. `unit.py` says how."""
 
 from __future__ import annotations
 
@@ -8,14 +8,13 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from stablehlo_lowering.ir import ops
-from stablehlo_lowering.ir.definitions import Effort
 from stablehlo_lowering.ir.dtypes import I32
 from stablehlo_lowering.ir.graph import Type, Value
 from stablehlo_lowering.ir.sizes import bucket, ceil_divide, round_coarsely, round_up
 from stablehlo_lowering.ir.words import as_words, from_words
-from stablehlo_lowering.kernels import rough_cycles as rough
 from stablehlo_lowering.kernels.running_totals import running_sum
 from stablehlo_lowering.kernels.sort.unit import MergeRuns, SortRuns
+from stablehlo_lowering.kernels.ways import launch
 from stablehlo_lowering.target import Target
 from stablehlo_lowering.target.chips import SORT_RUN
 
@@ -26,7 +25,6 @@ _BLOCKS = (32, 64, 128)
 _MAX_FAN = 32
 _MIN_CUT = 4  # By which a round of sorting must shorten the rows, if it is to replace merging.
 _SHORTEST = 17  # The unit sorts one row at a time, so shorter ones are better off in a network.
-_CALLS = 40  # Of the vector unit, around each sort.
 
 
 class _Merge(NamedTuple):
@@ -95,25 +93,32 @@ def _tiles(key_count: int) -> Sequence[int]:
 def _plans(
     rows: int, length: int, tiles: Sequence[int], target: Target
 ) -> Iterator[tuple[float, int, list[_Merge]]]:
-    """Ways to sort long rows: rough cycles, the length of the first runs, and the merges."""
+    """Ways to sort long rows: their time, the length of the first runs, and the merges.
 
-    def cycles(tasks: int, lanes: int, dmas: int = 1) -> float:
-        return rough.LAUNCH + ceil_divide(tasks, target.vector_cores) * (
-            lanes * rough.SORT + 1.5 * dmas * rough.WAIT
-        )
+    They are too many to build. Each of their launches is priced from that of one full tile.
+    """
+    row, launch_seconds = ops.iota((1, tiles[-1]), 1), target.chip.launch_seconds
+    one_tile = launch(
+        SortRuns(1, (0,), 1, row.size, 1, row.size, row.size, (1, row.size)), [row], [row.type]
+    )
+    lane_seconds = (one_tile.seconds - launch_seconds) / row.size
+
+    def seconds(tasks: int, lanes: int, dmas: int = 1) -> float:
+        task = lanes * lane_seconds + 2 * dmas * target.chip.latency_seconds
+        return launch_seconds + ceil_divide(tasks, target.vector_cores) * task
 
     def merging(merge: _Merge, merged: int, groups: int) -> float:
         samples = merged // merge.block
         levels = math.ceil(math.log(max(samples / tiles[-1], 1), _MAX_FAN))
-        first = cycles(groups * ceil_divide(samples, tiles[-1]), min(samples, tiles[-1]))
-        ordering = 3 * rough.LAUNCH + first + levels * (first + 5 * rough.LAUNCH)
-        return ordering + cycles(groups * merge.tasks(merged), merge.lanes, merge.fan + 4)
+        first = seconds(groups * ceil_divide(samples, tiles[-1]), min(samples, tiles[-1]))
+        ordering = 3 * launch_seconds + first + levels * (first + 5 * launch_seconds)
+        return ordering + seconds(groups * merge.tasks(merged), merge.lanes, merge.fan + 4)
 
     for tile, most in itertools.product(tiles, (_MAX_FAN, _MAX_FAN // 2)):
         fans = _fans(ceil_divide(length, tile), most)
         runs = math.prod(fans)
         run = merged = round_up(ceil_divide(length, runs), _BLOCKS[-1])
-        total = cycles(rows * runs, round_coarsely(run, SORT_RUN))
+        total = seconds(rows * runs, round_coarsely(run, SORT_RUN))
         merges: list[_Merge] = []
         for fan in fans:
             merged, runs = merged * fan, runs // fan
@@ -143,21 +148,10 @@ def _sort_runs(
     # Several rows in a tile take two more tiles, for each lane's row and column.
     height = 1 if runs > 1 else bucket(ceil_divide(rows, target.vector_cores), 1, 2048 // width)
     types = [*(x.dtype for x in operands), I32]
-    tiles = ceil_divide(rows, height) * runs
     return ops.call_kernel(
-        SortRuns(
-            key_count=key_count,
-            kept=tuple(kept),
-            rows=rows,
-            length=length,
-            runs=runs,
-            run=run,
-            limit=limit,
-            tile=(height, width),
-        ),
+        SortRuns(key_count, tuple(kept), rows, length, runs, run, limit, (height, width)),
         operands,
         [Type((rows * runs, limit), types[i]) for i in kept],
-        _effort(tiles, (height, width), key_count, len(kept), 1),
     )
 
 
@@ -182,29 +176,7 @@ def _merge(
     is_of_run = places.maximum(0).minimum(blocks - 1).eq(places)
     passed = running_sum(ops.reduce(ops.convert(is_of_run, I32), "add", [3]), 1)
     return ops.call_kernel(
-        MergeRuns(
-            key_count=key_count,
-            kept=tuple(kept),
-            rows=rows,
-            fan=fan,
-            blocks=blocks,
-            block=block,
-            lanes=lanes,
-            limit=limit,
-        ),
+        MergeRuns(key_count, tuple(kept), rows, fan, blocks, block, lanes, limit),
         [order, passed, *items],
         [Type((rows, limit), items[i].dtype) for i in kept],
-        _effort(rows * tasks, (1, lanes), key_count, len(kept), fan),
-    )
-
-
-def _effort(tiles: int, tile: tuple[int, int], keys: int, results: int, pieces: int) -> Effort:
-    (height, width), calls = tile, _CALLS * keys + 6 * results
-    return Effort(
-        tiles,
-        lane_operations=calls * tiles * height * width,
-        vector_calls=calls * tiles,
-        waits=(keys + results) * pieces * tiles,
-        sorted_rows=keys * tiles * height,
-        sorted_length=width,
     )

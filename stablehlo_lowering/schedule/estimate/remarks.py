@@ -13,7 +13,7 @@ from stablehlo_lowering.target.chips import LONGEST_ROW
 
 def float64_remarks(plan: Plan, rows: Sequence[Row]) -> list[str]:
     """`rows` are slowest first."""
-    labels = {label_of(work) for work in plan.walk() if _takes_float64(work)}
+    labels = {label_of(work) for work in plan.walk() if takes_float64(work)}
     if not (found := [row for row in rows if row.label in labels]):
         return []
     share = sum(row.seconds for row in found) / sum(row.seconds for row in rows)
@@ -23,9 +23,9 @@ def float64_remarks(plan: Plan, rows: Sequence[Row]) -> list[str]:
     ]
 
 
-def _takes_float64(work: Work) -> bool:
+def takes_float64(work: Work) -> bool:
     if isinstance(work, Batch):
-        return any(map(_takes_float64, work.parts))
+        return any(map(takes_float64, work.parts))
     if not isinstance(work, Compute):
         return False
     if work.task.body is not None:

@@ -5,14 +5,20 @@ from __future__ import annotations
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from stablehlo_lowering.cost import machine
 from stablehlo_lowering.cost.machine import Timing
+from stablehlo_lowering.cost.walk import code_timing
 from stablehlo_lowering.ir.graph import Value, base
+from stablehlo_lowering.ir.kernel import KernelCode
 from stablehlo_lowering.program.cost import Array, Cost, Row
-from stablehlo_lowering.schedule.estimate.remarks import float64_remarks, long_row_remarks
+from stablehlo_lowering.schedule.estimate.remarks import (
+    float64_remarks,
+    long_row_remarks,
+    takes_float64,
+)
 from stablehlo_lowering.schedule.estimate.tasks import task_timing
 from stablehlo_lowering.schedule.liveness import sum_over_time
 from stablehlo_lowering.schedule.memory import Interface
@@ -50,8 +56,16 @@ class _Charge(NamedTuple):
         return (self.timing.seconds - self.hidden) * self.times
 
 
-def cost_of(plan: Plan, interface: Interface, remarks: Sequence[str], target: Target) -> Cost:
-    timings = {x: work_timing(x, target) for x in plan.walk() if not isinstance(x, Control | Done)}
+def cost_of(
+    plan: Plan,
+    codes: Mapping[Work, KernelCode],
+    interface: Interface,
+    remarks: Sequence[str],
+    target: Target,
+) -> Cost:
+    """`codes` has our kernels as they were finally written."""
+    steps = (x for x in plan.walk() if not isinstance(x, Control | Done))
+    timings = {x: _timing(x, codes, target) for x in steps}
     rows = _rows(_charges(plan, timings))
     return Cost(
         flops=sum(x.flops for x in timings.values()),
@@ -63,23 +77,28 @@ def cost_of(plan: Plan, interface: Interface, remarks: Sequence[str], target: Ta
     )
 
 
-def work_timing(work: Work, target: Target) -> Timing:
+def _timing(work: Work, codes: Mapping[Work, KernelCode], target: Target) -> Timing:
     if isinstance(work, Start):
-        return work_timing(work.work, target)
+        return _timing(work.work, codes, target)
     if isinstance(work, Move) and (work.reads[0].on_host or work.writes[0].on_host):
-        return machine.host_copy_timing(work.size)
+        return machine.host_copy_timing(target, work.size)
     if isinstance(work, Move):
         return machine.copy_timing(target, work.size)
+    if work in codes:
+        timing = code_timing(codes[work], target)
+        is_float64 = timing.bound in ("scalar", "few cores") and takes_float64(work)
+        return timing._replace(bound="float64") if is_float64 else timing
     if isinstance(work, Compute):
         return task_timing(work.task, target)
     assert isinstance(work, Batch)
     # The parts share the cores and the memory, so one that uses few of the cores hides among them.
-    parts = [task_timing(x.task, target) for x in work.parts]
+    parts, launch = [_timing(x, codes, target) for x in work.parts], target.chip.launch_seconds
     longest = max(parts)
-    busy = sum((x.seconds - machine.LAUNCH_SECONDS) * x.share_of_chip for x in parts)
+    busy = sum((x.seconds - launch) * x.share_of_chip for x in parts)
     moved, flops = sum(x.bytes for x in parts), sum(x.flops for x in parts)
-    seconds = max(busy, longest.seconds - machine.LAUNCH_SECONDS)
-    return machine.launched(moved, flops, **{longest.bound: seconds})
+    return machine.launched(
+        target, moved, longest.bound, max(busy, longest.seconds - launch), flops
+    )
 
 
 def _charges(plan: Plan, timings: dict[Work, Timing]) -> list[_Charge]:

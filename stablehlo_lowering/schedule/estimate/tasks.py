@@ -5,34 +5,25 @@ from __future__ import annotations
 import math
 
 from stablehlo_lowering.cost import library, machine
-from stablehlo_lowering.cost.arithmetic import ONE_CALL
-from stablehlo_lowering.cost.cube_kernels import cube_kernel_timing
 from stablehlo_lowering.cost.machine import Timing
 from stablehlo_lowering.cost.matmul_copies import hidden_copies
-from stablehlo_lowering.cost.turn_taking import turn_taking_timing
-from stablehlo_lowering.ir.cube_effort import CubeEffort
-from stablehlo_lowering.ir.definitions import Effort
+from stablehlo_lowering.cost.walk import code_timing
 from stablehlo_lowering.ir.graph import Op
-from stablehlo_lowering.ir.sizes import ceil_divide
-from stablehlo_lowering.kernels.fused.body import PackedTile
-from stablehlo_lowering.kernels.fused.forecast import fusion_timing, outline_of
-from stablehlo_lowering.kernels.fused.packed_forecast import packed_timing
-from stablehlo_lowering.kernels.fused.packing import Packing
 from stablehlo_lowering.schedule.liveness import renames
 from stablehlo_lowering.schedule.task import Block, Task
 from stablehlo_lowering.target import Target
+from stablehlo_lowering.tiles.designs import code_of
 
 
 def task_timing(task: Task, target: Target) -> Timing:
-    if task.body is not None and isinstance(task.tile, PackedTile):
-        return packed_timing(Packing(task.body, task.tile), target)
-    if task.body is not None:
-        return fusion_timing(outline_of(task.body), task.tile, target)
+    if (kernel := task.kernel) is not None:
+        design, arrays = kernel
+        return code_timing(code_of(design, [x.type for x in arrays], arrays, target), target)
     if task.op.name == "transfer":
-        return machine.host_copy_timing(task.op.result.bytes)
+        return machine.host_copy_timing(target, task.op.result.bytes)
     if task.op.name == "step":
         return library.step_timing(task.op["step"], target)
-    return _matmul(task.op, target) if task.op.name == "matmul" else _kernel(task.op, target)
+    return _matmul(task.op, target)
 
 
 def task_seconds(task: Task, target: Target) -> float:
@@ -61,37 +52,3 @@ def _matmul(op: Op, target: Target) -> Timing:
     timing = library.matmul_timing(target, math.prod(batch), m, n, k, lhs.dtype.itemsize, *traffic)
     copies = hidden_copies(op, target)
     return library.with_conversions(timing, copies.arrays, target, are_kernels=copies.are_kernels)
-
-
-def _kernel(op: Op, target: Target) -> Timing:
-    effort: Effort | CubeEffort = op["effort"]
-    if isinstance(effort, CubeEffort):
-        return cube_kernel_timing(effort, target)
-    read, written = (sum(x.bytes for x in xs) for xs in (op.operands, op.results))
-    if effort.bytes is not None:
-        read = written = effort.bytes // 2
-    tasks, clock = max(effort.tasks, 1), target.chip.clock_hz
-    # The busiest core sets the time. A task with products has two vector cores.
-    each = 2 if effort.products else 1
-    cores = each * tasks / ceil_divide(tasks, target.vector_cores // each)
-    calls = effort.vector_calls / cores + effort.calls_in_each_core
-    lane_cycles = (
-        effort.lane_operations * ONE_CALL.cycles
-        + effort.shuffled_lanes * machine.SHUFFLE_CYCLES
-        + effort.compressed_lanes * machine.COMPRESS_CYCLES
-    )
-    sorting = effort.sorted_rows * machine.sort_cycles(effort.sorted_length)
-    cycles = lane_cycles / machine.LANES + sorting
-    units = {
-        "vector": (calls * machine.CALL_CYCLES + cycles / cores) / clock,
-        "scalar": effort.scalar_operations / cores / clock,
-        "latency": effort.waits / cores * machine.LATENCY_SECONDS,
-    }
-    if effort.products:
-        return turn_taking_timing(op, sum(units.values()), cores, target)
-    busiest = max(units, key=units.__getitem__)
-    core = sum(units.values()) + (read + written) / cores / machine.LOAD_BYTES_PER_SECOND
-    memory = machine.memory_seconds(target, read, written)
-    return machine.launched(
-        read + written, effort.lane_operations, **{busiest: core}, memory=memory
-    )

@@ -6,7 +6,6 @@ import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from stablehlo_lowering.cost.machine import LANES
 from stablehlo_lowering.ir.addressing import domain as domains
 from stablehlo_lowering.ir.addressing.domain import Domain
 from stablehlo_lowering.ir.definitions import Role
@@ -87,8 +86,9 @@ class _Merger:
 
     def _is_narrow(self, domain: Domain) -> bool:
         """Whether the kept axes, which alone the cores share out, may be too few for them."""
-        per_core = 1 if domain[-1].reduced else LANES
-        return domains.size_of(domains.kept(domain)) < per_core * self._members.target.vector_cores
+        target = self._members.target
+        per_core = 1 if domain[-1].reduced else target.chip.vector.lanes
+        return domains.size_of(domains.kept(domain)) < per_core * target.vector_cores
 
     def _modelled_seconds(self, members: tuple[Member, ...], domain: Domain) -> float:
         def is_needed_outside(value: Value) -> bool:

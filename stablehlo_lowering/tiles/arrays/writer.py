@@ -12,7 +12,7 @@ from stablehlo_lowering.ir.dtypes import BOOL, F32, I32
 from stablehlo_lowering.ir.graph import Graph, Op, Value
 from stablehlo_lowering.ir.regions import interpret
 from stablehlo_lowering.target.chips import CUBE_SIDE
-from stablehlo_lowering.tiles import Buffer, KernelBuilder, Tile, aligned, elementwise
+from stablehlo_lowering.tiles import Buffer, Integer, KernelBuilder, Tile, aligned, elementwise
 from stablehlo_lowering.tiles.arrays import moves
 from stablehlo_lowering.tiles.arrays.products import factors, from_cube, summed_products
 from stablehlo_lowering.tiles.arrays.tiler import TileArray, Tiler, long_axes
@@ -112,7 +112,7 @@ class GraphWriter:
         return moves.update(tiler, x, piece, starts, [stride for _, stride in op["steps"]])
 
     def _loop(self, op: Op, operands: Sequence[TileArray]) -> list[TileArray]:
-        start, stop, step = (x.integer() for x in operands[:3])
+        start, stop, step = _bounds(op, operands)
         carries, captured = operands[3 : 3 + len(op.results)], operands[3 + len(op.results) :]
 
         def trip(counter: Tile, *tiles: Tile) -> list[Tile]:
@@ -131,7 +131,7 @@ class GraphWriter:
     ) -> list[TileArray]:
         """A loop whose sums stay on the cube."""
         tiler, (body,) = self._tiler, op.regions
-        start, stop, step = (x.integer() for x in operands[:3])
+        start, stop, step = _bounds(op, operands)
         others = tuple(x for x in body.ops if x not in products and x.result not in body.results)
         prepare = Graph(body.parameters, others, tuple(x for y in products for x in y.operands))
 
@@ -149,6 +149,13 @@ class GraphWriter:
     def _carried(self, array: TileArray) -> Tile:
         tile = elementwise.exact(self._tiler.filled(array, long_axes(array.shape))).tile
         return tile.to("f32") if tile.element == "i1" and tile.shape else tile
+
+
+def _bounds(loop: Op, operands: Sequence[TileArray]) -> list[Integer]:
+    _, stop, step = bounds = [x.integer() for x in operands[:3]]
+    if isinstance(stop, Tile) and "likely_trips" in loop.attrs:
+        stop.likely(loop["likely_trips"] * (step if isinstance(step, int) else 1))
+    return bounds
 
 
 def evaluate(k: KernelBuilder, function: Graph, arguments: Sequence[Lanes]) -> list[Lanes]:

@@ -75,7 +75,7 @@ def _reduce(x: Tile) -> tuple[Tile, Tile]:
         ]
 
     largest = floats.is_finite(flat).select(abs(flat), 0).reduce("maximum", 0)
-    lanes = ((largest >= _HUGE).to("i32") * count).likely(0)
+    lanes = ((largest >= _HUGE).to("i32") * count).to("index").likely(0)
     angles, quadrants = loop(x.writer, (0, lanes, 1), mend, _reduce_moderate(flat))
     return angles.reshape(x.shape), quadrants.reshape(x.shape)
 

@@ -47,14 +47,12 @@ class Emitter(abc.ABC):
         k: KernelBuilder,
         body: Body,
         tile: TileShape,
-        places: Mapping[Value, Hashable],
-        loop_depth: int,
+        buffers: Mapping[Value, Buffer],
     ) -> None:
         self.k = k
         self.body = body
-        self._places = places
+        self._buffers = buffers
         self._stored = {x.target for x in body.stores}
-        self._loop_depth = loop_depth
         self.tile = self.adapt_tile(tile)
         self.extent: dict[Axis, builder.Integer] = {}  # The part of the tile that is in range.
         self._start: dict[Axis, builder.Integer] = {}
@@ -213,9 +211,6 @@ class Emitter(abc.ABC):
                     patches[x] = Patch(elementwise.argument(self.k, value), ())
         return patches
 
-    def _buffer(self, value: Value) -> Buffer:
-        return self.k.buffer(self._places[value], elementwise.storage(value.dtype))
-
     def spread_over(self, patch: Patch, axes: Axes) -> Lanes:
         own = [axes.index(axis) for axis in patch.axes]
 
@@ -239,7 +234,7 @@ class Emitter(abc.ABC):
         dtype = x.value.dtype
         if x.kind == "load":
             self.prepare(x.index)
-            buffer, axes = self._buffer(x.value), self.loaded_axes(x)
+            buffer, axes = self._buffers[x.value], self.loaded_axes(x)
             if axes:
                 patch = Patch(self.load(buffer, x, axes), axes)
             else:
@@ -248,7 +243,7 @@ class Emitter(abc.ABC):
         elif x.kind == "iota":
             patch = self._positions(x.index, dtype)
         elif x.kind == "counter":
-            patch = Patch(Lanes(self.k.counter(self._loop_depth).to("i32"), dtype), ())
+            patch = Patch(Lanes(self.k.counter().to("i32"), dtype), ())
         else:
             operands = []
             for operand in x.operands:  # A comprehension would double the depth of the stack.
@@ -309,8 +304,8 @@ class Emitter(abc.ABC):
 
     def _store_all(self, stores: Sequence[Store]) -> None:
         """Stores each result when it is ready, but those in place after every load."""
-        loaded = {self._places[x.value] for x in self.body.loads}
-        in_place = [x for x in stores if self._places[x.target] in loaded]
+        loaded = {self._buffers[x.value].array.key for x in self.body.loads}
+        in_place = [x for x in stores if self._buffers[x.target].array.key in loaded]
         for store in in_place:
             self.prepare(store.index)
             self._evaluate(store.expression)
@@ -319,9 +314,9 @@ class Emitter(abc.ABC):
             axes = self.axes_in(store.index.axes)
             patch = Patch(self.spread_over(self._evaluate(store.expression), axes), axes)
             if not axes or tangled_axes(store.index, self.tile):
-                self.store_by_lane(self._buffer(store.target), store.index, patch)
+                self.store_by_lane(self._buffers[store.target], store.index, patch)
             else:
-                self.store(self._buffer(store.target), store, patch)
+                self.store(self._buffers[store.target], store, patch)
 
     def _sweep(self, reductions: Sequence[Expression], stores: Sequence[Store]) -> None:
         """Passes once over the reduced axes. Totals are whole tiles until the pass is over."""

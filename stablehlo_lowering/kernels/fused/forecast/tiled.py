@@ -1,24 +1,25 @@
-"""The time of a fused kernel, for any tile of the tiled emitter."""
+"""The forecast for any tile of the tiled emitter."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from stablehlo_lowering.cost.arithmetic import COPY, ONE_CALL, SHUFFLE, lane_cost
 from stablehlo_lowering.cost.lanes import LaneCost
-from stablehlo_lowering.cost.machine import LATENCY_SECONDS, Timing
-from stablehlo_lowering.cost.tally import Pipes, Tally
+from stablehlo_lowering.cost.machine import Timing
 from stablehlo_lowering.ir import dtypes
-from stablehlo_lowering.ir.addressing.domain import Domain, kept, size_of
+from stablehlo_lowering.ir.addressing.domain import Domain, kept
 from stablehlo_lowering.ir.addressing.index import Axis, Index
 from stablehlo_lowering.ir.definitions import Role
 from stablehlo_lowering.ir.graph import Value
+from stablehlo_lowering.ir.kernel import Array
 from stablehlo_lowering.ir.sizes import ceil_divide
 from stablehlo_lowering.kernels.fused.arithmetic import is_in_float16, rounded_cost
 from stablehlo_lowering.kernels.fused.body import Body, Expression, Store, TileShape
+from stablehlo_lowering.kernels.fused.forecast import Pipes, Tally
 from stablehlo_lowering.kernels.fused.transfers import (
     Route,
     Transfer,
@@ -33,14 +34,12 @@ Axes = frozenset[Axis]
 
 _TAIL_MASK = LaneCost(calls=6, cycles=4, scalar_operations=0)
 _NOT_WIDENED = LaneCost(-1, -2, 0)  # Rounding narrows and widens, but a store needs only the first.
-_ROW_TOTAL_CYCLES = 7
 _ADDRESS_CYCLES = 10  # Scalar work before one DMA or scalar read.
 
 
 @dataclass(frozen=True)
 class _Access:
-    array: int  # Counted within the kernel.
-    size: int  # Of the array, in bytes.
+    array: Array  # Its key counts within the kernel.
     itemsize: int
     index: Index
     is_store: bool
@@ -88,7 +87,7 @@ class Outline:
 
 
 def outline_of(body: Body) -> Outline:
-    numbers = {x: i for i, x in enumerate(dict.fromkeys(x for x, _ in body.accesses))}
+    numbers = {x: i for i, x in enumerate(body.arrays)}
     whole = _sweep_of(body.expressions, body.stores, numbers)
     if not any(axis.reduced for axis in body.domain):
         whole = replace(whole, accesses=_with_neighbours(whole.accesses, body, numbers))
@@ -102,12 +101,12 @@ def outline_of(body: Body) -> Outline:
 def _with_neighbours(
     accesses: tuple[_Access, ...], body: Body, numbers: dict[Value, int]
 ) -> tuple[_Access, ...]:
-    counts = {
+    counts: dict[tuple[Hashable, Index], int] = {
         (numbers[value], index): 0 if position else len(indices)
         for value, indices in (side_by_side(body.accesses, body.domain[-1]) if body.domain else ())
         for position, index in enumerate(indices)
     }
-    return tuple(replace(x, abreast=counts.get((x.array, x.index), 1)) for x in accesses)
+    return tuple(replace(x, abreast=counts.get((x.array.key, x.index), 1)) for x in accesses)
 
 
 def _needed(
@@ -133,7 +132,7 @@ def _sweep_of(
 
     def access(value: Value, index: Index, is_store: bool) -> None:
         itemsize = value.dtype.itemsize
-        accesses.append(_Access(numbers[value], value.bytes, itemsize, index, is_store))
+        accesses.append(_Access(Array(numbers[value], value.bytes), itemsize, index, is_store))
 
     for x in expressions:
         axes = frozenset().union(*(y.axes for y in x.operands)) if x.reduces else x.axes
@@ -167,7 +166,7 @@ def fusion_timing(outline: Outline, tile: TileShape, target: Target) -> Timing:
     steps = {axis: ceil_divide(axis.size, tile.get(axis, 1)) for axis in outline.domain}
     tasks = math.prod(steps[axis] for axis in kept(outline.domain))
     trips = math.prod(steps.values()) // tasks
-    kernel = _Kernel(tile, target, tasks, spanned_column(outline.domain, tile) is not None)
+    kernel = _Kernel(tile, target, spanned_column(outline.domain, tile) is not None)
     moving = frozenset(axis for axis in outline.domain if steps[axis] > 1)
     if not moving:
         kernel.run(outline.whole, 1, tasks)
@@ -181,12 +180,12 @@ def fusion_timing(outline: Outline, tile: TileShape, target: Target) -> Timing:
             kernel.run(ahead, 1, tasks)
             kernel.run(each, trips, tasks)
         kernel.run(outline.rest, 1, tasks)
-    return kernel.timing(flops=sum(size_of(a) * x.calls for a, x in outline.whole.arithmetic))
+    return kernel.timing()
 
 
 class _Kernel(Tally):
-    def __init__(self, tile: TileShape, target: Target, tasks: int, spans_column: bool) -> None:
-        super().__init__(target, tasks)
+    def __init__(self, tile: TileShape, target: Target, spans_column: bool) -> None:
+        super().__init__(target)
         self._tile, self._spans_column = tile, spans_column
 
     def _lanes(self, axes: Axes) -> int:
@@ -198,8 +197,8 @@ class _Kernel(Tally):
             size = max(moved.elements * access.itemsize, moved.rows * BLOCK_BYTES)
             self.dma(pipes, size, moved.dmas, moved.bursts, is_store=access.is_store)
         if moved.route is Route.SCALAR and access.index.axes:
-            wait = 0 if access.is_store else LATENCY_SECONDS
-            pipes.scalar += moved.elements * (_ADDRESS_CYCLES * self._cycle + wait)
+            wait = 0 if access.is_store else self.target.chip.latency_seconds
+            pipes.scalar += moved.elements * (_ADDRESS_CYCLES * self.cycle + wait)
         if moved.route not in (Route.ROWS, Route.SCALAR):
             self.compute(pipes, SHUFFLE, lanes)
         if moved.is_transposed:
@@ -207,7 +206,7 @@ class _Kernel(Tally):
 
     def run(self, sweep: _Sweep, trips: int, tasks: int) -> None:
         """Each of so many tasks does the sweep's work `trips` times."""
-        pipes, share = Pipes(), ceil_divide(tasks, self._target.vector_cores)
+        pipes, share = Pipes(), ceil_divide(tasks, self.target.vector_cores)
         for axes, cost in sweep.arithmetic:
             in_use = math.prod(min(n, axis.size) for axis, n in self._tile.items() if axis in axes)
             self.compute(pipes, cost, self._lanes(axes), in_use)
@@ -226,12 +225,9 @@ class _Kernel(Tally):
             self._move(pipes, access, moved)
             count = trips * tasks if access.index.axes else 1
             size, bursts = count * moved.elements * access.itemsize, count * moved.bursts
-            if access.is_store:
-                self.write(size, bursts)
-            else:
-                self.read(access.array, access.size, size, bursts)
+            self.traffic.add(access.array, size, bursts, is_store=access.is_store)
 
-        totals = Pipes()
+        totals, row_total_cycles = Pipes(), self.target.chip.vector.row_total_cycles
         is_ragged = any(axis.reduced and axis.size % n for axis, n in self._tile.items())
         for axes in sweep.reductions:
             lanes = self._lanes(axes)
@@ -241,7 +237,7 @@ class _Kernel(Tally):
                 self.compute(totals, ONE_CALL, lanes)
                 lanes = ceil_divide(lanes, self._tile[axis])
                 is_along_rows = axis is list(self._tile)[-1]
-                totals.vector += lanes * _ROW_TOTAL_CYCLES * self._cycle * is_along_rows
+                totals.vector += lanes * row_total_cycles * self.cycle * is_along_rows
 
         if trips == 1:
             pipes.vector += totals.vector

@@ -1,4 +1,4 @@
-"""The time of a fused kernel with a packed tile."""
+"""The forecast for a packed tile."""
 
 from __future__ import annotations
 
@@ -7,14 +7,15 @@ import math
 from stablehlo_lowering.cost.arithmetic import COPY, ONE_CALL, SHUFFLE
 from stablehlo_lowering.cost.lanes import LaneCost
 from stablehlo_lowering.cost.machine import Timing
-from stablehlo_lowering.cost.tally import Pipes, Tally
-from stablehlo_lowering.ir.addressing.domain import kept, size_of
+from stablehlo_lowering.ir.addressing.domain import kept
 from stablehlo_lowering.ir.addressing.packed import Move, Window
 from stablehlo_lowering.ir.definitions import Role
 from stablehlo_lowering.ir.graph import Value
+from stablehlo_lowering.ir.kernel import Array
 from stablehlo_lowering.ir.sizes import ceil_divide
 from stablehlo_lowering.kernels.fused.arithmetic import rounded_cost
 from stablehlo_lowering.kernels.fused.body import Store
+from stablehlo_lowering.kernels.fused.forecast import Pipes, Tally
 from stablehlo_lowering.kernels.fused.packing import Packing, array_of
 from stablehlo_lowering.target import Target
 
@@ -24,8 +25,7 @@ _DECODE_AXIS = LaneCost(calls=9, cycles=13, scalar_operations=0)  # In working o
 def packed_timing(plan: Packing, target: Target) -> Timing:
     body, tile = plan.body, plan.tile
     tasks = math.prod(ceil_divide(x.size, tile.get(x, 1)) for x in kept(body.domain))
-    tally, ahead, each = Tally(target, tasks), Pipes(), Pipes()
-    flops = 0
+    tally, ahead, each = Tally(target), Pipes(), Pipes()
 
     def rearrange(pipes: Pipes, move: Move) -> None:
         if move.copies != 1:
@@ -41,7 +41,6 @@ def packed_timing(plan: Packing, target: Target) -> Timing:
         elif x.kind == "iota" or (x.kind != "load" and x.op.role is Role.ELEMENTWISE):
             cost, span = rounded_cost(x), plan.spans[x]
             tally.compute(pipes, cost, plan.layout(span).lanes if span else 1)
-            flops += cost.calls * size_of(x.axes)
     for (x, _), move in plan.broadcasts.items():
         rearrange(ahead if plan.is_invariant(x) else each, move)
 
@@ -60,14 +59,13 @@ def packed_timing(plan: Packing, target: Target) -> Timing:
         size = bursts * window.length * array.dtype.itemsize * _filled(plan, window)
         tally.dma(pipes, size, 1, bursts, is_store=is_store)
         count = min(tasks, target.vector_cores) if is_invariant else tasks
-        if is_store:
-            tally.write(count * size, count * bursts)
-        else:
-            tally.read(array, array.bytes, count * size, count * bursts)
+        tally.traffic.add(
+            Array(array, array.bytes), count * size, count * bursts, is_store=is_store
+        )
 
     tally.overlap(ahead, 1, 1)
     tally.overlap(each, ceil_divide(tasks, target.vector_cores), 1)
-    return tally.timing(flops)
+    return tally.timing()
 
 
 def _filled(plan: Packing, window: Window) -> float:
