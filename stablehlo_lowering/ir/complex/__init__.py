@@ -86,11 +86,6 @@ def _constant(op: Op) -> Value:
     return join(constant(array.real), constant(array.imag))
 
 
-@COMPLEX.rule("iota")
-def _iota(op: Op) -> Value:
-    return ops.convert(ops.iota(op.result.shape, 0), op.result.dtype)
-
-
 @COMPLEX.rule(*complex_functions.FUNCTIONS)
 def _function(op: Op) -> Value:
     return join(*complex_functions.FUNCTIONS[op.name](*map(split, op.operands)))

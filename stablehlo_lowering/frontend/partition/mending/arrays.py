@@ -32,6 +32,9 @@ class Array:
     def element_type(self) -> ir.Type:
         return self.value.type.element_type
 
+    def type_for(self, shape: Shape) -> ir.RankedTensorType:
+        return ir.RankedTensorType.get(shape, self.element_type)
+
     def literal(self) -> Any:
         """The number that a constant scalar holds, or None."""
         op = self.value.owner
@@ -54,32 +57,33 @@ class Array:
         """Cuts an axis in two: the blocks, and their elements, which take the `inner` split."""
         shape = replacing(self.shape, axis, blocks, self.shape[axis] // blocks)
         outer = tuple(x for x in self.sharding.splits[axis] if x not in inner)
-        sharding = self.sharding.replacing(axis, outer, inner)
-        return emit("reshape", [self], shape, sharding)
+        return self._reshaped(shape, self.sharding.replacing(axis, outer, inner))
 
     def merged(self, axis: int) -> Array:
         """Makes one axis of `axis` and the next."""
         shape, splits = self.shape, list(self.sharding.splits)
         shape[axis : axis + 2] = [shape[axis] * shape[axis + 1]]
         splits[axis : axis + 2] = [splits[axis] + splits[axis + 1]]
-        return emit("reshape", [self], shape, self.sharding.with_splits(splits))
+        return self._reshaped(shape, self.sharding.with_splits(splits))
+
+    def _reshaped(self, shape: Shape, sharding: Sharding) -> Array:
+        return constrained(stablehlo.reshape(self.type_for(shape), self.value), sharding)
 
     def moved(self, axis: int, place: int) -> Array:
         """Transposes the array so that `axis` comes to `place`."""
         order = [i for i in range(len(self.shape)) if i != axis]
         order.insert(place, axis)
         sharding = self.sharding.with_splits(self.sharding.splits[i] for i in order)
-        shape = [self.shape[i] for i in order]
-        return emit("transpose", [self], shape, sharding, permutation=integers(order))
+        return constrained(stablehlo.transpose(self.value, order), sharding)
 
     def converted(self, element: ir.Type) -> Array:
         if element == self.element_type:
             return self
-        return emit("convert", [self], self.shape, self.sharding, element)
+        type_ = ir.RankedTensorType.get(self.shape, element)
+        return constrained(stablehlo.convert(type_, self.value), self.sharding)
 
     def summed(self, axis: int) -> Array:
-        type_ = ir.RankedTensorType.get(replacing(self.shape, axis), self.element_type)
-        zero = self.scalar(0).value
+        type_, zero = self.type_for(replacing(self.shape, axis)), self.scalar(0).value
         op = stablehlo.ReduceOp([type_], [self.value], [zero], [axis])
         body = op.regions[0].blocks.append(zero.type, zero.type)
         with ir.InsertionPoint(body):
@@ -117,19 +121,17 @@ class Site:
         self, operands: Sequence[Array], shape: Shape, sharding: Sharding, **changed: ir.Attribute
     ) -> Array:
         """Does `again` inside a `shard_map`, where the partitioner has no say. Shards are even."""
-
-        def shard_type(x: Array) -> ir.Type:
-            return ir.RankedTensorType.get(x.sharding.shard_shape(x.shape), x.element_type)
-
         names = [ir.StringAttr.get(axis.name) for split in sharding.splits for axis in split]
         op = sdy.ManualComputationOp(
-            [ir.RankedTensorType.get(shape, self.results[0].element_type)],
+            [self.results[0].type_for(shape)],
             [x.value for x in operands],
             sdy.TensorShardingPerValueAttr.get([x.sharding.attribute() for x in operands]),
             sdy.TensorShardingPerValueAttr.get([sharding.attribute()]),
             sdy.ManualAxesAttr.get(names),
         )
-        body = op.regions[0].blocks.append(*map(shard_type, operands))
+        body = op.regions[0].blocks.append(
+            *(x.type_for(x.sharding.shard_shape(x.shape)) for x in operands)
+        )
         with ir.InsertionPoint(body):
             unconstrained = sharding.with_splits(())
             shards = [Array(x, unconstrained) for x in body.arguments]
@@ -153,20 +155,6 @@ class Site:
         for position, operand in enumerate(operands):
             op.operands[position] = operand.value
         return op
-
-
-def emit(
-    name: str,
-    operands: Sequence[Array],
-    shape: Shape,
-    sharding: Sharding,
-    element: ir.Type | None = None,
-    **attributes: ir.Attribute,
-) -> Array:
-    """A StableHLO operation. By default, its result has the type of the first operand."""
-    type_ = ir.RankedTensorType.get(shape, element or operands[0].element_type)
-    op = ir.Operation.create(f"stablehlo.{name}", [type_], [x.value for x in operands], attributes)
-    return constrained(op.result, sharding)
 
 
 def constrained(value: ir.Value, sharding: Sharding) -> Array:

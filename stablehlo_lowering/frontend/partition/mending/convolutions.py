@@ -12,11 +12,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
 
 from stablehlo_lowering.frontend.partition.mending.arrays import (
     Array,
     Site,
-    emit,
+    constrained,
     integer,
     integers,
     replacing,
@@ -259,7 +260,7 @@ class _Convolution:
                 plan={x: split for x, split in work.plan.items() if x != _taps_along(axis)},
             )
         )
-        return emit("add", [total, rest], total.shape, total.sharding)
+        return constrained(stablehlo.add(total.value, rest.value), total.sharding)
 
     def _sum_as_groups(self, work: _Work) -> Array:
         """Each device's features become groups of their own, whose results are added up."""

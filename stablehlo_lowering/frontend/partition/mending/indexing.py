@@ -6,9 +6,10 @@ import math
 
 import numpy as np
 from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
 
 from stablehlo_lowering.frontend.importer import element_type
-from stablehlo_lowering.frontend.partition.mending.arrays import Array, Site, emit
+from stablehlo_lowering.frontend.partition.mending.arrays import Array, Site
 from stablehlo_lowering.frontend.partition.mending.moves import stretch
 from stablehlo_lowering.ir.sizes import round_up
 
@@ -32,7 +33,8 @@ def _clamped(start: Array, last: int) -> Array:
     if (number := start.literal()) is not None:
         return start if 0 <= number <= last else start.scalar(min(max(number, 0), last))
     last = min(last, np.iinfo(element_type(start.element_type)).max)
-    return emit("clamp", [start.scalar(0), start, start.scalar(last)], (), start.sharding)
+    low, high = start.scalar(0), start.scalar(last)
+    return Array(stablehlo.clamp(low.value, start.value, high.value), start.sharding)
 
 
 def mend_gather(site: Site) -> list[Array] | None:

@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jaxlib.mlir.dialects import stablehlo
+
 from stablehlo_lowering.frontend.partition.mending.arrays import (
     Array,
     Shape,
     Site,
-    emit,
-    integer,
-    integers,
+    constrained,
     replacing,
 )
 from stablehlo_lowering.frontend.partition.mending.shardings import Sharding
@@ -56,17 +56,8 @@ def _pad(x: Array, fill: Array, paddings: Sequence[Padding], sharding: Sharding)
     if not any(map(any, paddings)):
         return x.resharded(sharding)
     if any(p.low >= length or p.high >= length for p, length in zip(paddings, shape, strict=True)):
-        return emit("broadcast_in_dim", [fill], shape, sharding, broadcast_dimensions=integers([]))
-    low, high, interior = map(integers, zip(*paddings, strict=True))
-    return emit(
-        "pad",
-        [x, fill],
-        shape,
-        sharding,
-        edge_padding_low=low,
-        edge_padding_high=high,
-        interior_padding=interior,
-    )
+        return constrained(stablehlo.broadcast_in_dim(x.type_for(shape), fill.value, []), sharding)
+    return constrained(stablehlo.pad(x.value, fill.value, *zip(*paddings, strict=True)), sharding)
 
 
 def _spread(x: Array, fill: Array, axis: int, gap: int) -> Array:
@@ -129,17 +120,10 @@ def cut_to(x: Array, shape: Shape) -> Array:
 
 
 def _slice(x: Array, ranges: Sequence[range], sharding: Sharding) -> Array:
-    if (shape := list(map(len, ranges))) == x.shape:
+    if list(map(len, ranges)) == x.shape:
         return x
-    return emit(
-        "slice",
-        [x],
-        shape,
-        sharding,
-        start_indices=integers([taken.start for taken in ranges]),
-        limit_indices=integers([taken.stop for taken in ranges]),
-        strides=integers([taken.step for taken in ranges]),
-    )
+    starts, limits, strides = zip(*((r.start, r.stop, r.step) for r in ranges), strict=True)
+    return constrained(stablehlo.slice(x.value, starts, limits, strides), sharding)
 
 
 def _concatenated(parts: Sequence[Array], axis: int) -> Array:
@@ -148,5 +132,4 @@ def _concatenated(parts: Sequence[Array], axis: int) -> Array:
     parts = [x.resharded(sharding) for x in parts]
     if len(parts) == 1:
         return parts[0]
-    shape = replacing(parts[0].shape, axis, sum(x.shape[axis] for x in parts))
-    return emit("concatenate", parts, shape, sharding, dimension=integer(axis))
+    return constrained(stablehlo.concatenate([x.value for x in parts], axis), sharding)
