@@ -119,6 +119,13 @@ def base(value: Value) -> Value:
     return value
 
 
+def under_views(value: Value) -> Value:
+    """The value under any views and reshapes, from which all its elements come."""
+    while value.op is not None and value.op.name in ("view", "reshape"):
+        value = value.op.operands[0]
+    return value
+
+
 class Op:
     """An operation. Attributes are hashable; regions are closed graphs that capture nothing.
 
@@ -407,9 +414,8 @@ def _matched(a: Value, b: Operand) -> tuple[Value, Value]:
 
 def _awaits_legalizing(view: Value) -> bool:
     """Whether it is a view of a StableHLO operation, such as a product, that may yet absorb it."""
-    while op := view.made_by("view", "reshape"):
-        view = op.operands[0]
-    return view.op is not None and view.op.name.startswith("stablehlo.")
+    op = under_views(view).op
+    return op is not None and op.name.startswith("stablehlo.")
 
 
 def trace_open(

@@ -33,7 +33,7 @@ def is_product(body: Graph) -> bool:
 
 
 def reduce_in_range(x: Value, kind: str, axes: Iterable[int]) -> Value:
-    """As `ops.reduce`, but a product overflows or underflows only if one taken in order would."""
+    """Reduces as `ops.reduce` does, but a product leaves the range only if one in order would."""
     axes = sorted(axes)
     count = math.prod(x.shape[axis] for axis in axes)
     if kind != "multiply" or not dtypes.is_float(x.dtype) or count <= 2:

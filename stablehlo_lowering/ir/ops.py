@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from stablehlo_lowering.ir import dtypes
+from stablehlo_lowering.ir.addressing.domain import row_major_strides
 from stablehlo_lowering.ir.dtypes import DType
 from stablehlo_lowering.ir.graph import (
     Graph,
@@ -22,11 +23,13 @@ from stablehlo_lowering.ir.graph import (
     emit,
     emit_many,
     full,
+    replay,
     trace,
     trace_open,
+    under_views,
 )
 from stablehlo_lowering.ir.sizes import ceil_divide
-from stablehlo_lowering.program import Address, Step
+from stablehlo_lowering.program import Address, Step, Tensor
 
 # How one axis of a view walks its operand: (operand axis, step), or None to stay in place.
 AxisStep = tuple[int, int] | None
@@ -76,8 +79,7 @@ def literal(x: Value) -> np.ndarray | None:
 
 def splat_value(x: Value) -> Any:
     """The NumPy scalar in every element of `x`, if that is known, and otherwise None."""
-    while (op := x.made_by("view", "reshape")) is not None:
-        x = op.operands[0]
+    x = under_views(x)
     array = literal(x) if x.size == 1 else None
     return None if array is None else array.reshape(())[()]
 
@@ -113,6 +115,11 @@ def transpose(x: Value, permutation: Sequence[int]) -> Value:
     return view(x, [x.shape[a] for a in permutation], [0] * x.rank, [(a, 1) for a in permutation])
 
 
+def swap_last_axes(x: Value) -> Value:
+    """Transposes a matrix, or each of a batch."""
+    return transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
+
+
 def slice_(
     x: Value, starts: Sequence[int], limits: Sequence[int], strides: Sequence[int] | None = None
 ) -> Value:
@@ -144,6 +151,13 @@ def split_axis(x: Value, axis: int, parts: int) -> Value:
         return reshape(x, (parts, *before, length, *after))
     cut = reshape(x, (*before, parts, length, *after))
     return transpose(cut, (axis, *range(axis), *range(axis + 1, cut.rank)))
+
+
+def viewed_like(x: Value, source: Value) -> Value:
+    """Applies to `source` the views and reshapes that make `x` from what is under them."""
+    if (op := x.made_by("view", "reshape")) is None:
+        return source
+    return replay(op, [viewed_like(op.operands[0], source)], [Type(x.shape, source.dtype)])[0]
 
 
 def reinterpret(x: Value, shape: Sequence[int], dtype: DType) -> Value:
@@ -238,6 +252,16 @@ def reduction_kind(reducer: Graph) -> str | None:
     (op,) = reducer.ops
     is_whole = set(op.operands) == set(reducer.parameters) and op.results == reducer.results
     return op.name if is_whole and op.name in REDUCTIONS else None
+
+
+def is_identity(x: Value, kind: str) -> bool:
+    """Whether `x` is known to be the value that a reduction of this kind ignores."""
+    return bool(splat_value(x) == x.dtype.type(dtypes.identity(kind, x.dtype)))
+
+
+def starting_from(init: Value, kind: str, total: Value) -> Value:
+    """The result of a reduction that starts from `init`, given one that starts from nothing."""
+    return total if is_identity(init, kind) else apply(kind, total, init)
 
 
 def fold(
@@ -371,6 +395,15 @@ def operand_address(position: int) -> Address:
 
 def result_address(position: int) -> Address:
     return Address("result", position)
+
+
+def dense_tensor(address: Address, type_: Type, is_swapped: bool = False) -> Tensor:
+    """A row-major array as the library takes it, which may see its last two axes swapped."""
+    shape, strides = list(type_.shape), row_major_strides(type_.shape)
+    if is_swapped:
+        for numbers in shape, strides:
+            numbers[-2:] = numbers[-1], numbers[-2]
+    return Tensor(address, type_.dtype.name, tuple(shape), tuple(strides))
 
 
 def call_step(

@@ -27,6 +27,13 @@ class Window(NamedTuple):
         padded = self.low + length + max(length - 1, 0) * (self.spacing - 1) + self.high
         return (padded - self.reach) // self.stride + 1
 
+    def least_high(self, length: int, count: int) -> int:
+        """The least high padding that gives so many windows on an axis that is already dilated.
+
+        Up to `stride - 1` more gives as many.
+        """
+        return (count - 1) * self.stride + self.reach - self.low - length
+
     def is_cumulative(self, length: int) -> bool:
         return self in (Window(length, low=length - 1), Window(length, high=length - 1))
 

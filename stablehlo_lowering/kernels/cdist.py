@@ -31,7 +31,7 @@ def forward(op: Op) -> Value:
     """[B, P, M] and [B, R, M] to [B, P, R]."""
     target = current_target()
     p = op["mhlo.backend_config"]["p"]
-    x1, x2 = map(_transposed, op.operands)
+    x1, x2 = map(ops.swap_last_axes, op.operands)
     over_coordinates = partial(_contract, target, "cdist", p, down=[x1], across=[x2])
     if p in (0, 1):
         return over_coordinates("gap" if p else "differs")
@@ -53,7 +53,7 @@ def backward(op: Op) -> Value:
     x1, x2, distances, cotangent = op.operands
 
     def over_x2(term: str, *per_pair: Value) -> Value:
-        down = [_transposed(x) for x in per_pair]
+        down = [ops.swap_last_axes(x) for x in per_pair]
         return _contract(target, "cdist_backward", p, term, down, [x2], [x1])
 
     if p == 1:
@@ -64,10 +64,6 @@ def backward(op: Op) -> Value:
     if p == 2:
         return over_x2("difference", cotangent / divisor)
     return over_x2("slope", cotangent, divisor)
-
-
-def _transposed(x: Value) -> Value:
-    return ops.transpose(x, (0, 2, 1))
 
 
 def _contract(
@@ -88,7 +84,7 @@ def _contract(
     is_flipped = width < min(height, 64)  # Vector instructions want the last axis long.
     if is_flipped:
         down, across, height, width = across, down, width, height
-        resident = [_transposed(x) for x in resident]
+        resident = [ops.swap_last_axes(x) for x in resident]
 
     tiles = batch * ceil_divide(height * width, _TILE_SIZE)
     share = target.share_of(depth, tiles, _LEAST_SHARE)
@@ -111,7 +107,7 @@ def _contract(
     )
     whole = (batch, height, width)
     total = ops.reshape(parts, whole) if shape[1] == 1 else ops.reduce(parts, combine, [1])
-    return _transposed(total) if is_flipped else total
+    return ops.swap_last_axes(total) if is_flipped else total
 
 
 def _sign(x: Tile) -> Tile:

@@ -103,7 +103,7 @@ class Index:
                 yield from atom.of.atoms()
 
     def _split(self, divisor: int) -> tuple[Index, Index, bool]:
-        """(q, r, exact) with self = q * divisor + r and r >= 0; `exact` says that r < divisor."""
+        """Gives q and r >= 0 with self = q * divisor + r, and whether r < divisor everywhere."""
         whole = {atom: c // divisor for atom, c in self.terms.items() if c % divisor == 0}
         rest = {atom: c for atom, c in self.terms.items() if c % divisor}
         low, high = Index(rest, self.offset).bounds()

@@ -15,13 +15,16 @@ from stablehlo_lowering.ir.addressing.index import Atom, Axis, Digit, Dynamic, I
 from stablehlo_lowering.ir.sizes import round_up
 from stablehlo_lowering.target.chips import BLOCK_BYTES
 
-_MOST_ROW_AXES = 2  # Of one DMA, beside the contiguous one.
+_MOST_ROW_AXES = 2  # One DMA walks so many axes beside the contiguous one.
 # Gaps are read through if the run then is at most so many times as long, or is very short anyway.
 _MOST_WASTE, _SHORT_RUN = 4, 16
 
 
-class Layout(NamedTuple):
-    """Lanes after the last element, and after each run of a window, are padding."""
+class Arrangement(NamedTuple):
+    """The order of a packed tile's elements among its lanes.
+
+    Lanes after the last element, and after each run of a window, are padding.
+    """
 
     axes: tuple[Axis, ...]  # Outermost first.
     lengths: tuple[int, ...]
@@ -33,14 +36,18 @@ class Layout(NamedTuple):
         return Index(dict(zip(self.axes, self.strides, strict=True)))
 
 
-def layout_of(axes: Collection[Axis], tile: Mapping[Axis, int], planes: Collection[Axis]) -> Layout:
-    """The axes in `planes` come first, the reduced ones foremost, and step by whole blocks."""
+def arrange(
+    axes: Collection[Axis], tile: Mapping[Axis, int], planes: Collection[Axis]
+) -> Arrangement:
+    """Puts the axes in `planes` first, the reduced ones foremost. They step by whole blocks."""
     leading = sorted((x for x in tile if x in axes and x in planes), key=lambda x: not x.reduced)
     rest = [x for x in tile if x in axes and x not in planes]
     outer, inner = [tile[x] for x in leading], [tile[x] for x in rest]
     pitch = round_up(math.prod(inner), BLOCK_BYTES)
     strides = [*(pitch * x for x in row_major_strides(outer)), *row_major_strides(inner)]
-    return Layout((*leading, *rest), (*outer, *inner), tuple(strides), math.prod(outer) * pitch)
+    return Arrangement(
+        (*leading, *rest), (*outer, *inner), tuple(strides), math.prod(outer) * pitch
+    )
 
 
 class Move(NamedTuple):
@@ -48,7 +55,7 @@ class Move(NamedTuple):
 
     place: Index
     source_lanes: int
-    target: Layout
+    target: Arrangement
 
     @property
     def copies(self) -> int | None:
@@ -74,14 +81,14 @@ class Move(NamedTuple):
         return min((n for x, n in steps if x not in self.place.terms), default=self.target.lanes)
 
     @property
-    def pattern(self) -> tuple[Index, Layout]:
+    def pattern(self) -> tuple[Index, Arrangement]:
         """The part of the shuffle's lanes that is the same for every tile."""
         return Index(
             {x: c for x, c in self.place.terms.items() if isinstance(x, Axis)}
         ), self.target
 
 
-def between(source: Layout, target: Layout) -> Move:
+def between(source: Arrangement, target: Arrangement) -> Move:
     return Move(source.place, source.lanes, target)
 
 
@@ -101,12 +108,12 @@ class Window(NamedTuple):
         terms.update({x: self.pitch * n for x, n in zip(self.rows, outer, strict=True)})
         return Index(terms, index.offset - self.corner.offset)
 
-    def layout(self, index: Index, tile: Mapping[Axis, int]) -> Layout:
-        """For a window that the index fills."""
+    def layout(self, index: Index, tile: Mapping[Axis, int]) -> Arrangement:
+        """The order on chip of the elements at `index`, which must fill the window."""
         strides = self.place(index, tile).terms
         axes = sorted((x for x in tile if x in strides), key=lambda x: -strides[x])
         lengths = tuple(tile[x] for x in axes)
-        return Layout(tuple(axes), lengths, tuple(strides[x] for x in axes), self.lanes)
+        return Arrangement(tuple(axes), lengths, tuple(strides[x] for x in axes), self.lanes)
 
 
 def is_packable(index: Index, tile: Mapping[Axis, int]) -> bool:
@@ -137,7 +144,7 @@ def load_window(indices: Sequence[Index], tile: Mapping[Axis, int], itemsize: in
 
 
 def store_window(index: Index, tile: Mapping[Axis, int], itemsize: int) -> Window | None:
-    """None if one DMA cannot write just the elements at the index."""
+    """The window of just the elements at the index, or None if one DMA cannot write those."""
     length, rest = 1, _within(index, tile)
     if not all(isinstance(x, Axis) and c > 0 for x, c in rest):
         return None

@@ -93,7 +93,7 @@ def window_of(op: Op) -> Strided:
 
 
 def inverse_of(value: Value) -> Strided | None:
-    """If `value` is a view that only reorders its operand, where each element of that ends up."""
+    """Where each element of a view's operand ends up, if the view only reorders them."""
     op = value.made_by("view")
     if op is None or op.operands[0].size != value.size:
         return None
@@ -104,6 +104,15 @@ def inverse_of(value: Value) -> Strided | None:
     if window.offset or [stride for (_, stride), _ in runs] != row_major_strides(sizes):
         return None
     return Strided.of(sizes, [place for _, place in runs])
+
+
+def runs_down_columns(x: Value) -> bool:
+    """Whether `x` is a view whose source's neighbours lie in different rows of one matrix."""
+    if (view := base(x).made_by("view")) is None:
+        return False
+    window, rows, columns = window_of(view), *x.shape[-2:]
+    places = zip(window.runs, row_major_strides(window.shape), strict=True)
+    return any(stride == 1 and columns <= at < rows * columns for (_, stride), at in places)
 
 
 def dense_part(value: Value) -> tuple[Value, int]:

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stablehlo_lowering.ir import dtypes, ops
-from stablehlo_lowering.ir.addressing.domain import row_major_strides
 from stablehlo_lowering.ir.graph import Type, Value
-from stablehlo_lowering.program import Address, LibraryArgument, LibraryCall, Output, Tensor
+from stablehlo_lowering.program import LibraryArgument, LibraryCall, Output
 
 MOST_HEADS, LONGEST, WIDEST_HEAD = 256, 1 << 20, 512
 ROW_COPIES = 8  # The maximum and the sum of each row are stored so many times.
@@ -113,19 +112,15 @@ class _Call:
     def read(self, *values: Value | None) -> None:
         for x in values:
             address = ops.operand_address(len(self._operands))
-            self.arguments.append(None if x is None else _tensor(address, x.type))
+            self.arguments.append(None if x is None else ops.dense_tensor(address, x.type))
             self._operands += [] if x is None else [x]
 
     def write(self, *types: Type | None) -> None:
         for x in types:
             address = ops.result_address(len(self._types))
-            self.arguments.append(None if x is None else Output(_tensor(address, x)))
+            self.arguments.append(None if x is None else Output(ops.dense_tensor(address, x)))
             self._types += [] if x is None else [x]
 
     def emit(self, name: str, label: str) -> Sequence[Value]:
         step = LibraryCall(label, name, tuple(self.arguments))
         return ops.call_step(step, self._operands, self._types)
-
-
-def _tensor(address: Address, type_: Type) -> Tensor:
-    return Tensor(address, type_.dtype.name, type_.shape, tuple(row_major_strides(type_.shape)))

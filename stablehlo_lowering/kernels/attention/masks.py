@@ -99,7 +99,7 @@ class Mask:
         return not self.conditions and self.band_leaves_no_row_empty(query, key)
 
     def labels(self, query: Label, key: Label) -> set[Label]:
-        """Those along which it varies."""
+        """The labels along which the mask varies."""
         has_band = replace(self, conditions=()) != Mask()
         labels = {label for condition in self.conditions for label in condition.array.labels}
         return labels | ({query, key} if has_band else set())

@@ -27,7 +27,7 @@ def counter_of(loop: Op) -> tuple[Value, int] | None:
 
 
 def stacks_of(loop: Op, counter: Value, trips: int, users: Users) -> dict[int, Value]:
-    """For each carry that is a stack, the value of the body that it collects."""
+    """The value of the body that each stack collects, by the stack's place among the carries."""
     body, stacks = loop.regions[1], {}
     for place, result in enumerate(body.results):
         write = result.made_by(WRITE)

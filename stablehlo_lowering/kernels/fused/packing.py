@@ -16,7 +16,7 @@ from stablehlo_lowering.cost.arithmetic import calls_of
 from stablehlo_lowering.ir.addressing import packed
 from stablehlo_lowering.ir.addressing.domain import Domain, kept, size_of
 from stablehlo_lowering.ir.addressing.index import Axis, Index
-from stablehlo_lowering.ir.addressing.packed import Layout, Move, Window
+from stablehlo_lowering.ir.addressing.packed import Arrangement, Move, Window
 from stablehlo_lowering.ir.graph import Value
 from stablehlo_lowering.ir.sizes import ceil_divide, floor_power
 from stablehlo_lowering.kernels.fused.arithmetic import most_alive
@@ -40,7 +40,7 @@ class Packing:
     def __init__(self, body: Body, tile: PackedTile) -> None:
         self.body, self.tile = body, tile
         self.moving = frozenset(x for x in body.domain if tile.get(x, 1) < x.size)
-        self._layouts: dict[Axes, Layout] = {}
+        self._layouts: dict[Axes, Arrangement] = {}
         self.spans = _spans(body, frozenset(tile), widen=all(x.reduced for x in tile.planes))
         self.windows: dict[Expression | Store, Window] = {}
         self.moves: dict[Expression | Store, Move] = {}
@@ -60,9 +60,9 @@ class Packing:
             if self.spans[x] and self.spans[x] != axes
         }
 
-    def layout(self, axes: Axes) -> Layout:
+    def layout(self, axes: Axes) -> Arrangement:
         if axes not in self._layouts:
-            self._layouts[axes] = packed.layout_of(axes, self.tile, self.tile.planes)
+            self._layouts[axes] = packed.arrange(axes, self.tile, self.tile.planes)
         return self._layouts[axes]
 
     def is_invariant(self, x: Expression | Store) -> bool:

@@ -45,7 +45,7 @@ _NAMES = {
 
 
 class _Strided(NamedTuple):
-    """For each axis of a scatter's target: where the updates lie, and their matching axis."""
+    """Where the updates lie along each axis of a scatter's target, and their matching axis."""
 
     starts: list[int]
     strides: list[int]
@@ -82,7 +82,7 @@ def _components(op: Op) -> Sequence[Value]:
 
 
 def _batching_component(op: Op) -> tuple[int, int] | None:
-    """One of several components that counts along a whole axis, and that axis of the indices."""
+    """Finds a component that counts along a whole axis. Gives its place, and the indices' axis."""
     names, components = _NAMES[op.name], _components(op)
     numbers = op[names.numbers]
     for position, component in enumerate(components if len(components) > 1 else ()):

@@ -16,8 +16,8 @@ from stablehlo_lowering.frontend.importer import Attributes
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.dots import allows_hf32
 from stablehlo_lowering.ir.graph import Op, Rules, Type, Value, emit, full
+from stablehlo_lowering.ir.windows import Window, read_windows
 from stablehlo_lowering.passes.legalize import convolution_library as library
-from stablehlo_lowering.passes.legalize.convolution_library import Slide
 
 RULES = Rules()
 
@@ -27,16 +27,15 @@ _MAX_WINDOW_GROWTH = 128
 
 @dataclass(frozen=True)
 class _Convolution:
-    """[N, C, *spatial] with [O, C / feature_groups, *window] gives `shape`, [N', O, *spatial'].
+    """A convolution with its channels first.
 
-    `spacing` is the dilation of `x`. The high padding is whatever gives `shape`.
+    `x` is [N, C, *spatial], `kernel` [O, C / feature_groups, *taps], `shape` [N', O, *spatial'].
     """
 
     x: Value
     kernel: Value
     shape: tuple[int, ...]
-    slides: tuple[Slide, ...]
-    spacing: tuple[int, ...]
+    windows: Sequence[Window]
     feature_groups: int
     batch_groups: int
     allow_hf32: bool
@@ -47,7 +46,7 @@ class _Convolution:
 
     @property
     def is_spaced(self) -> bool:
-        return any(gap > 1 for gap in self.spacing)
+        return any(window.spacing > 1 for window in self.windows)
 
 
 @RULES.rule("stablehlo.convolution")
@@ -64,7 +63,7 @@ def _convolution(op: Op) -> Value:
     forms = [_as_forward, _as_weight_gradient]
     if sums_batch or conv.batch_groups > 1:
         forms.reverse()
-    is_strided = any(slide.stride > 1 for slide in conv.slides)
+    is_strided = any(window.stride > 1 for window in conv.windows)
     if conv.is_spaced or (_is_reversed(op.operands[1]) and not is_strided):
         forms.insert(1 if sums_batch else 0, _as_input_gradient)
     forms = [*(forms if conv.x.dtype in library.TYPES else ()), _from_windows]
@@ -78,9 +77,6 @@ def _axis_order(numbers: Attributes, array: str, first: str, second: str) -> lis
 
 
 def _channels_first(op: Op, shape: tuple[int, ...]) -> _Convolution:
-    def per_axis(name: str, default: object) -> Sequence:
-        return op.attrs.get(name) or [default] * (len(shape) - 2)
-
     dtype, operand_types = op.result.dtype, {x.dtype for x in op.operands}
     is_uniform = operand_types == {dtype} and dtype in library.TYPES
     if dtypes.is_float(dtype) and dtype != dtypes.F64 and not is_uniform:
@@ -96,14 +92,12 @@ def _channels_first(op: Op, shape: tuple[int, ...]) -> _Convolution:
     kernel = ops.transpose(
         kernel, _axis_order(numbers, "kernel", "output_feature", "input_feature")
     )
-    flipped = [2 + i for i, flip in enumerate(per_axis("window_reversal", False)) if flip]
-    lows = [low for low, _ in per_axis("padding", (0, 0))]
+    flipped = [2 + i for i, flip in enumerate(op.attrs.get("window_reversal", ())) if flip]
     return _Convolution(
         x,
         ops.reverse(kernel, flipped),
         shape,
-        tuple(map(Slide, per_axis("window_strides", 1), per_axis("rhs_dilation", 1), lows)),
-        tuple(per_axis("lhs_dilation", 1)),
+        read_windows(op.attrs.get, kernel.shape[2:], "lhs_dilation", "rhs_dilation"),
         op["feature_group_count"],
         op["batch_group_count"],
         allow_hf32 and dtype == dtypes.F32,
@@ -116,7 +110,7 @@ def _is_reversed(kernel: Value) -> bool:
 
 
 def _move_groups(x: Value, groups: int) -> Value:
-    """[G * A, B, ...] to [A, G * B, ...]."""
+    """Rearranges [G * A, B, ...] into [A, G * B, ...]."""
     if groups == 1:
         return x
     a, b, *rest = x.shape
@@ -126,7 +120,7 @@ def _move_groups(x: Value, groups: int) -> Value:
 
 
 def _swap_features(x: Value, groups: int = 1) -> Value:
-    """[G * A, B, ...] to [G * B, A, ...]."""
+    """Rearranges [G * A, B, ...] into [G * B, A, ...]."""
     return ops.transpose(_move_groups(x, groups), (1, 0, *range(2, x.rank)))
 
 
@@ -137,26 +131,25 @@ def _without_batch_groups(conv: _Convolution) -> _Convolution:
 
 def _spaced_out(conv: _Convolution) -> Value:
     zeros = [0] * conv.x.rank
-    return ops.pad(conv.x, 0, zeros, zeros, [0, 0, *(gap - 1 for gap in conv.spacing)])
+    return ops.pad(conv.x, 0, zeros, zeros, [0, 0, *(w.spacing - 1 for w in conv.windows)])
 
 
 def _as_forward(conv: _Convolution) -> Value | None:
     conv = _without_batch_groups(conv)
     tensors = _spaced_out(conv), conv.kernel, conv.shape
-    return library.call(*tensors, conv.slides, conv.feature_groups, conv.allow_hf32)
+    return library.call(*tensors, conv.windows, conv.feature_groups, conv.allow_hf32)
 
 
 def _as_input_gradient(conv: _Convolution) -> Value | None:
     """The spacing is the stride of the convolution that this is the gradient of."""
     conv = _without_batch_groups(conv)
     weight = _swap_features(ops.reverse(conv.kernel, conv.spatial), conv.feature_groups)
-    slides = [
-        Slide(gap, slide.dilation, (taps - 1) * slide.dilation - slide.low)
-        for slide, gap, taps in zip(conv.slides, conv.spacing, weight.shape[2:], strict=True)
+    windows = [
+        Window(w.taps, w.spacing, w.reach - 1 - w.low, dilation=w.dilation) for w in conv.windows
     ]
-    strides = [1, 1, *(slide.stride for slide in conv.slides)]
+    strides = [1, 1, *(window.stride for window in conv.windows)]
     dense = tuple((n - 1) * stride + 1 for n, stride in zip(conv.shape, strides, strict=True))
-    y = library.call(dense, weight, conv.x, slides, conv.feature_groups, conv.allow_hf32)
+    y = library.call(dense, weight, conv.x, windows, conv.feature_groups, conv.allow_hf32)
     return None if y is None else ops.slice_(y, [0] * y.rank, dense, strides)
 
 
@@ -165,20 +158,18 @@ def _as_weight_gradient(conv: _Convolution) -> Value | None:
     if conv.feature_groups > 1:
         return None
     kernel, groups = _swap_features(conv.kernel), conv.batch_groups
-    batch, features, *window = conv.shape
-    if not conv.is_spaced or any(slide.dilation > 1 for slide in conv.slides):
-        slides = [Slide(slide.dilation, slide.stride, slide.low) for slide in conv.slides]
+    batch, features, *taps = conv.shape
+    axes = list(zip(taps, conv.windows, strict=True))
+    if not conv.is_spaced or any(window.dilation > 1 for window in conv.windows):
+        windows = [Window(n, w.dilation, w.low, dilation=w.stride) for n, w in axes]
         x = _swap_features(_spaced_out(conv))
-        y = library.call(x, (features, batch, *window), kernel, slides, groups, conv.allow_hf32)
+        y = library.call(x, (features, batch, *taps), kernel, windows, groups, conv.allow_hf32)
         return None if y is None else _swap_features(y)
 
     # The gradient of a transposed convolution, in which input and output have changed places too.
-    slides = [
-        Slide(gap, slide.stride, (taps - 1) * slide.stride - slide.low)
-        for slide, gap, taps in zip(conv.slides, conv.spacing, window, strict=True)
-    ]
-    shape = (groups * batch, features // groups, *window)
-    y = library.call(kernel, shape, _swap_features(conv.x), slides, groups, conv.allow_hf32)
+    windows = [Window(n, w.spacing, (n - 1) * w.stride - w.low, dilation=w.stride) for n, w in axes]
+    shape = (groups * batch, features // groups, *taps)
+    y = library.call(kernel, shape, _swap_features(conv.x), windows, groups, conv.allow_hf32)
     return None if y is None else ops.reverse(_move_groups(y, groups), conv.spatial)
 
 
@@ -217,14 +208,14 @@ def _from_windows(conv: _Convolution) -> Value:
 
 def _windows(conv: _Convolution) -> Value:
     """A view of the padded input as [N, G, C / G, *window, *spatial']."""
-    features, *window = conv.kernel.shape[1:]
+    features, *taps = conv.kernel.shape[1:]
     x = _spaced_out(conv)
-    sizes = zip(conv.slides, x.shape[2:], window, conv.shape[2:], strict=True)
-    highs = [max(slide.least_high(*lengths), 0) for slide, *lengths in sizes]
-    x = ops.pad(x, 0, [0, 0, *(slide.low for slide in conv.slides)], [0, 0, *highs])
-    axes = list(zip(conv.spatial, conv.slides, strict=True))
+    sizes = zip(conv.windows, x.shape[2:], conv.shape[2:], strict=True)
+    highs = [max(window.least_high(*lengths), 0) for window, *lengths in sizes]
+    x = ops.pad(x, 0, [0, 0, *(window.low for window in conv.windows)], [0, 0, *highs])
+    axes = list(zip(conv.spatial, conv.windows, strict=True))
     steps = [(0, 1), (1, features), (1, 1)]
-    steps += [(axis, slide.dilation) for axis, slide in axes]
-    steps += [(axis, slide.stride) for axis, slide in axes]
-    shape = (x.shape[0], conv.feature_groups, features, *window, *conv.shape[2:])
+    steps += [(axis, window.dilation) for axis, window in axes]
+    steps += [(axis, window.stride) for axis, window in axes]
+    shape = (x.shape[0], conv.feature_groups, features, *taps, *conv.shape[2:])
     return ops.view(x, shape, [0] * x.rank, steps)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from stablehlo_lowering.ir import dtypes, ops
-from stablehlo_lowering.ir.addressing.domain import row_major_strides
 from stablehlo_lowering.ir.graph import Type, Value
+from stablehlo_lowering.ir.windows import Window
 from stablehlo_lowering.passes.legalize.dot import product_of
-from stablehlo_lowering.program import Convolution, Tensor
+from stablehlo_lowering.program import Convolution
 
 TYPES = (dtypes.F32, dtypes.F16, dtypes.BF16)
 
@@ -26,25 +26,13 @@ Shape = tuple[int, ...]
 _ROLES: tuple[Literal["input", "weight", "output"], ...] = ("input", "weight", "output")
 
 
-class Slide(NamedTuple):
-    """Along one axis, tap k of output i reads the input at i * stride + k * dilation - low."""
-
-    stride: int
-    dilation: int
-    low: int
-
-    def least_high(self, inputs: int, taps: int, outputs: int) -> int:
-        """The least high padding that gives `outputs`. Up to `stride - 1` more gives as many."""
-        return (outputs - 1) * self.stride + (taps - 1) * self.dilation + 1 - self.low - inputs
-
-
 @dataclass(frozen=True)
 class _Call:
     """`computed` is the place, in `_ROLES` and in `shapes`, of the tensor that is written."""
 
     computed: int
     shapes: tuple[Shape, ...]
-    dtype: str
+    dtype: dtypes.DType
     stride: Shape
     padding: Shape
     dilation: Shape
@@ -67,7 +55,7 @@ class _Call:
         addresses = [ops.operand_address(0), ops.operand_address(1)]
         addresses.insert(self.computed, ops.result_address(0))
         x, weight, output = (
-            Tensor(address, self.dtype, shape, tuple(row_major_strides(shape)))
+            ops.dense_tensor(address, Type(shape, self.dtype))
             for address, shape in zip(addresses, self.shapes, strict=True)
         )
         geometry = self.stride, self.padding, self.dilation, self.groups
@@ -79,31 +67,30 @@ def call(
     x: Value | Shape,
     weight: Value | Shape,
     output: Value | Shape,
-    slides: Sequence[Slide],
+    windows: Sequence[Window],
     groups: int,
     allow_hf32: bool,
 ) -> Value | None:
     """Computes the one tensor that is given as a shape, or returns None if the library cannot.
 
     All are channels-first. For a gradient, `output` is the gradient of the convolution's output.
+    The windows have no spacing, and their high padding is whatever gives the output's shape.
     """
     tensors = (x, weight, output)
     operands = [tensor for tensor in tensors if isinstance(tensor, Value)]
     computed = next(i for i, tensor in enumerate(tensors) if not isinstance(tensor, Value))
     x_shape, weight_shape, output_shape = (t.shape if isinstance(t, Value) else t for t in tensors)
     is_pointwise = all(n == 1 for n in weight_shape[2:]) and groups == 1
-    reach = zip(slides, x_shape[2:], output_shape[2:], strict=True)
-    if is_pointwise and all(s.low == 0 and s.least_high(n, 1, m) <= 0 for s, n, m in reach):
-        return _pointwise(x, weight, output, [slide.stride for slide in slides], allow_hf32)
+    reach = zip(windows, x_shape[2:], output_shape[2:], strict=True)
+    if is_pointwise and all(w.low == 0 and w.least_high(n, m) <= 0 for w, n, m in reach):
+        return _pointwise(x, weight, output, [window.stride for window in windows], allow_hf32)
 
     # The library pads what it can. The rest is added to the input, or cropped from its gradient.
     padding, lows, highs = [], [0, 0], [0, 0]
-    for slide, *lengths in zip(
-        slides, x_shape[2:], weight_shape[2:], output_shape[2:], strict=True
-    ):
-        low, high, extra_high = _padding(slide, *lengths, symmetric=len(slides) != 2)
+    for window, *lengths in zip(windows, x_shape[2:], output_shape[2:], strict=True):
+        low, high, extra_high = _padding(window, *lengths, symmetric=len(windows) != 2)
         padding += [low, high]
-        lows.append(slide.low - low)
+        lows.append(window.low - low)
         highs.append(extra_high)
     shapes = (tuple(map(sum, zip(lows, x_shape, highs, strict=True))), weight_shape, output_shape)
 
@@ -111,10 +98,10 @@ def call(
     planned = _Call(
         computed,
         shapes,
-        dtype.name,
-        tuple(slide.stride for slide in slides),
+        dtype,
+        tuple(window.stride for window in windows),
         tuple(padding[::2] if padding[::2] == padding[1::2] else padding),
-        tuple(s.dilation if n > 1 else 1 for s, n in zip(slides, weight_shape[2:], strict=True)),
+        tuple(window.dilation if window.taps > 1 else 1 for window in windows),
         groups,
         allow_hf32,
     )
@@ -145,7 +132,7 @@ def _pointwise(
         x = ops.slice_(x, [0] * x.rank, [*x.shape[:2], *spans], [1, 1, *strides])
 
     def rows(t: Value | Shape) -> Value:
-        """[1, places, channels]."""
+        """The tensor as [1, places, channels]."""
         assert isinstance(t, Value)
         return ops.reshape(ops.transpose(t, channels_last), (1, t.size // t.shape[1], t.shape[1]))
 
@@ -154,30 +141,25 @@ def _pointwise(
             ops.convert(product_of(lhs, rhs, lhs.dtype, allow_hf32), lhs.dtype), shape
         )
 
-    def flipped(matrix: Value) -> Value:
-        return ops.transpose(matrix, (0, 2, 1))
-
     if not isinstance(weight, Value):
-        return product(flipped(rows(output)), flipped(rows(x)), weight_shape)
+        return product(ops.swap_last_axes(rows(output)), ops.swap_last_axes(rows(x)), weight_shape)
     matrix = ops.reshape(weight, (1, *weight_shape[:2]))
     if isinstance(x, Value):
         result = product(rows(x), matrix, (batch, *places, weight_shape[0]))
     else:
-        result = product(rows(output), flipped(matrix), (batch, *places, x_shape[1]))
+        result = product(rows(output), ops.swap_last_axes(matrix), (batch, *places, x_shape[1]))
         highs = [n - span for n, span in zip(x_shape[2:], spans, strict=True)]
         gaps = [0, *(stride - 1 for stride in strides), 0]
         result = ops.pad(result, 0, [0] * result.rank, [0, *highs, 0], gaps)
     return ops.transpose(result, (0, result.rank - 1, *range(1, result.rank - 1)))
 
 
-def _padding(
-    slide: Slide, inputs: int, taps: int, outputs: int, *, symmetric: bool
-) -> tuple[int, int, int]:
+def _padding(window: Window, inputs: int, outputs: int, *, symmetric: bool) -> tuple[int, int, int]:
     """The library's low and high padding for one axis, and the high padding that is left to us."""
-    least = slide.least_high(inputs, taps, outputs)
-    most = least + slide.stride - 1
-    limit = min((taps - 1) * slide.dilation, _MAX_PADDING)  # No window is all padding.
-    low = _clamp(min(slide.low, most) if symmetric else slide.low, 0, limit)
+    least = window.least_high(inputs, outputs)
+    most = least + window.stride - 1
+    limit = min(window.reach - 1, _MAX_PADDING)  # No window is all padding.
+    low = _clamp(min(window.low, most) if symmetric else window.low, 0, limit)
     high = low if symmetric else _clamp(_clamp(low, least, most), 0, limit)
     return low, high, _clamp(high, least, most) - high
 

@@ -6,7 +6,7 @@ from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.definitions import Role
 from stablehlo_lowering.ir.dots import allows_hf32, as_matrices, precision_of
 from stablehlo_lowering.ir.dtypes import BF16, BOOL, F16, F32, F64, I32, DType, fits_int8, holds
-from stablehlo_lowering.ir.graph import Op, Rules, Value
+from stablehlo_lowering.ir.graph import Op, Rules, Value, under_views
 from stablehlo_lowering.kernels.float64_product import product_on_cube, suits_cube
 from stablehlo_lowering.passes.quantised.weights import read_weights
 
@@ -53,7 +53,7 @@ def _operand_type(lhs: DType, rhs: DType, result: DType, depth: int) -> DType:
 def product_of(
     lhs: Value, rhs: Value, result: DType, allow_hf32: bool, may_narrow: bool = False
 ) -> Value:
-    """[B, M, K] times [B, N, K]."""
+    """Multiplies [B, M, K] by [B, N, K], over K."""
     (batch, rows, depth), columns = lhs.shape, rhs.shape[1]
     dtype = _operand_type(lhs.dtype, rhs.dtype, result, depth)
     if dtype == F64 and suits_cube(lhs, rhs):
@@ -62,7 +62,7 @@ def product_of(
     is_tiny = batch > 1 and rows * columns * depth <= _LARGEST_TINY_PRODUCT
     is_matrix = min(rows, columns, depth) > 1 and not is_tiny
     if in_library and (is_matrix or _streams_matrix(lhs, rhs, dtype)):
-        lhs, rhs = ops.convert(lhs, dtype), ops.transpose(ops.convert(rhs, dtype), (0, 2, 1))
+        lhs, rhs = ops.convert(lhs, dtype), ops.swap_last_axes(ops.convert(rhs, dtype))
         if batch == 1:
             lhs, rhs = ops.reshape(lhs, (rows, depth)), ops.reshape(rhs, (depth, columns))
         options = {"allow_hf32": allow_hf32, "may_narrow": may_narrow} if dtype == F32 else {}
@@ -83,10 +83,4 @@ def _streams_matrix(lhs: Value, rhs: Value, dtype: DType) -> bool:
         return False
     if dtype != F32 and read_weights(matrix) is not None:
         return True
-    return matrix.dtype == dtype and not _is_computed(matrix)
-
-
-def _is_computed(x: Value) -> bool:
-    while (op := x.made_by("view", "reshape")) is not None:
-        x = op.operands[0]
-    return x.role is Role.ELEMENTWISE
+    return matrix.dtype == dtype and under_views(matrix).role is not Role.ELEMENTWISE

@@ -61,7 +61,7 @@ def _with_real_ends(z: Value, length: int) -> Value:
 
 
 def _folded_forward(x: Value) -> Value:
-    """Of real rows. Samples j and n - j have the same cosines and opposite sines."""
+    """Transforms real rows. Samples j and n - j have the same cosines and opposite sines."""
     n, last = x.shape[-1], x.rank - 1
     half = n // 2
     roots = _roots(np.outer(np.arange(1, half + 1), np.arange(half + 1)), n, _FORWARD)
@@ -73,7 +73,7 @@ def _folded_forward(x: Value) -> Value:
 
 
 def _folded_inverse(z: Value, n: int, scale: float) -> Value:
-    """To real rows of `n`. Each frequency also stands for its negative."""
+    """Transforms back to real rows of `n`. Each frequency also stands for its negative."""
     last, places = z.rank - 1, np.arange(n // 2 + 1)
     counts = np.where(2 * places % n == 0, 1, 2)
     roots = _roots(np.outer(places, places), n, _FORWARD) * counts[:, None]
@@ -107,7 +107,7 @@ def _along(z: Value, axis: int, sign: int, count: int) -> Value:
 
 
 def _transform(z: Value, sign: int, count: int) -> Value:
-    """Of each row of a matrix, unscaled. It may leave out the results after the first `count`."""
+    """Transforms each row of a matrix, unscaled. Results after the first `count` may be missing."""
     rows, n = z.shape
     radices = [radix for radix in range(2, _LARGEST_RADIX + 1) if n % radix == 0]
     if n > 1 and not radices:
@@ -180,7 +180,7 @@ def _by_chirp(z: Value, sign: int) -> Value:
 
 
 def _roots(powers: np.ndarray, order: int, sign: int) -> np.ndarray:
-    """Measured from the nearest axis, which keeps the angles small and the axes exact."""
+    """Roots of unity. Angles count from the nearest axis, so they are small, and 0 on an axis."""
     quarters, rest = np.divmod(4 * (sign * powers % order) + order // 2, order)
     return np.array([1, 1j, -1, -1j])[quarters % 4] * np.exp(
         0.5j * np.pi * (rest - order // 2) / order

@@ -8,9 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from stablehlo_lowering.ir import dtypes, ops
-from stablehlo_lowering.ir.addressing.domain import row_major_strides
 from stablehlo_lowering.ir.graph import Op, Rules, Type, Value
-from stablehlo_lowering.program import Address, LibraryCall, Output, Tensor
+from stablehlo_lowering.program import LibraryCall, Output
 from stablehlo_lowering.target import Target, current_target
 
 RULES = Rules()
@@ -27,7 +26,7 @@ _NO_ACTIVATION = 0
 
 @RULES.rule("@npu_grouped_rows")
 def _grouped_rows(op: Op) -> Value:
-    """Each group's rows of x [M, K] times its own [K, N] weights. Other rows are undefined."""
+    """Multiplies each group's rows of x [M, K] by its [K, N] weights. Other rows are undefined."""
     target = current_target()
     x, weights, ends = op.operands
     stored, swapped = _as_stored(weights)
@@ -43,7 +42,7 @@ def _grouped_rows(op: Op) -> Value:
 
 @RULES.rule("@npu_grouped_depth")
 def _grouped_depth(op: Op) -> Value:
-    """For each group, its rows of x [M, K], transposed, times its rows of y [M, N]."""
+    """Multiplies each group's rows of x [M, K], transposed, by its rows of y [M, N]."""
     target = current_target()
     x, y, ends = op.operands
     if _suits_library(target, x, y, ends):
@@ -59,13 +58,9 @@ def _grouped_depth(op: Op) -> Value:
 def _as_stored(weights: Value) -> tuple[Value, bool]:
     """Undoes swaps of the last two axes, which the library reads for free."""
     view = weights.made_by("view")
-    if view is None or tuple(view["steps"][1:]) != ((2, 1), (1, 1)):
-        return weights, False
-    groups, rows, columns = weights.shape
-    (source,) = view.operands
-    if source.shape != (groups, columns, rows) or view["steps"][0] != (
-        (0, 1) if groups > 1 else None
-    ):
+    source = view.operands[0] if view else weights
+    # Emitting an operation again finds its twin.
+    if source is weights or source.rank != 3 or ops.swap_last_axes(source) is not weights:
         return weights, False
     stored, swapped = _as_stored(source)
     return stored, not swapped
@@ -81,23 +76,15 @@ def _suits_library(target: Target, lhs: Value, rhs: Value, ends: Value) -> bool:
     )
 
 
-def _tensor(address: Address, type_: Type, swapped: bool = False) -> Tensor:
-    shape, strides = list(type_.shape), list(row_major_strides(type_.shape))
-    if swapped:
-        for values in shape, strides:
-            values[-2:] = values[-1], values[-2]
-    return Tensor(address, type_.dtype.name, tuple(shape), tuple(strides))
-
-
 def _call(
     group_type: int, operands: Sequence[Value], swapped: tuple[bool, bool], result: Type
 ) -> Value:
     operands = *operands[:2], ops.convert(operands[2], dtypes.I64)
     lhs, rhs, ends = (
-        _tensor(ops.operand_address(i), x.type, swap)
+        ops.dense_tensor(ops.operand_address(i), x.type, swap)
         for i, (x, swap) in enumerate(zip(operands, (*swapped, False), strict=True))
     )
-    out = Output(_tensor(ops.result_address(0), result))
+    out = Output(ops.dense_tensor(ops.result_address(0), result))
     # What is null serves a bias, quantisation, activations and tuning.
     inputs = (lhs,), (rhs,), *[None] * 6, ends, *[None] * 3
     options = _ONE_RESULT, group_type, _RUNNING_TOTALS, _NO_ACTIVATION, None

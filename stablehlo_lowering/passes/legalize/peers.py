@@ -43,7 +43,7 @@ class Peers:
         return self._reordered(stack, self._ranked, self._groups)
 
     def reduce(self, kind: str, reduction: str, stack: Value) -> Value:
-        """For "all_reduce" the stack has one piece, and for "reduce_scatter" one for each."""
+        """The stack has one piece for "all_reduce", and one per member for "reduce_scatter"."""
         if kind == "reduce_scatter":
             stack = self._reordered(stack, self._groups, self._ranked)
         return hccl_call(kind, stack, stack.shape[1:], self._ranked, reduction)

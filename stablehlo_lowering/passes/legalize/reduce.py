@@ -28,7 +28,7 @@ def _reduce(op: Op) -> Sequence[Value]:
     if xs[0].size == 0:
         return [ops.full(shape, init, init.dtype) for init in inits]
     if (kind := ops.reduction_kind(body)) is not None:
-        return [_from(inits[0], kind, reduce_in_range(xs[0], kind, axes))]
+        return [ops.starting_from(inits[0], kind, reduce_in_range(xs[0], kind, axes))]
     if (kind := _extreme_with_position(body)) and _starts_from_nothing(xs, inits, kind, axes):
         return _find_extreme(xs[0], xs[1], kind, axes)
     return _fold(xs, inits, axes, scalar_region(op))
@@ -56,13 +56,6 @@ def _fold(
     return combine_in_range(twice, xs, inits, body, length)
 
 
-def _from(init: Value, kind: str, total: Value) -> Value:
-    known = ops.splat_value(init)
-    if known is not None and known == total.dtype.type(dtypes.identity(kind, total.dtype)):
-        return total
-    return ops.apply(kind, total, init)
-
-
 def _extreme_with_position(body: Graph) -> str | None:
     """Recognises JAX's argmax and argmin: the first of the extreme values wins, and so does NaN."""
     a, i, b, j = map(named, "aibj")
@@ -79,9 +72,7 @@ def _starts_from_nothing(
     """Whether the positions count up from 0, and the initial pair therefore never matters."""
     form = Integers().exact(xs[1])
     counts = form and not form.constant and all(x in axes and n > 0 for x, n in form.terms.items())
-    value, position = map(ops.splat_value, inits)
-    nothing = xs[0].dtype.type(dtypes.identity(kind, xs[0].dtype))
-    return bool(counts and position == 0 and value == nothing)
+    return bool(counts and ops.is_identity(inits[0], kind) and ops.splat_value(inits[1]) == 0)
 
 
 def _find_extreme(x: Value, positions: Value, kind: str, axes: Sequence[int]) -> list[Value]:

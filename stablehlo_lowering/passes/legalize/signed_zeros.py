@@ -35,11 +35,12 @@ _PASSING_EACH = {
     *("stablehlo.all_gather", "stablehlo.all_reduce", "stablehlo.all_to_all"),
     *("stablehlo.collective_permute", "stablehlo.reduce_scatter", "stablehlo.optimization_barrier"),
 }
-_NUMBERS_BEFORE_OPERANDS = {"while": 0, "repeat": 1}  # Among the parameters of a loop's regions.
+# How many parameters of a loop's regions come before those for its operands.
+_NUMBERS_BEFORE_OPERANDS = {"while": 0, "repeat": 1}
 
 
 def order_zeros(graph: Graph) -> Graph:
-    """For a graph that is not yet legalized."""
+    """Rewrites the extremes whose zeros can be told apart. The graph is not yet legalized."""
     extremes = [op for op in graph.walk() if _may_choose_between_zeros(op)]
     seen = _seen_signs(graph) if extremes else set()
     chosen = {op for op in extremes if op.result in seen}

@@ -63,9 +63,7 @@ def _reduce_window(op: Op) -> Sequence[Value]:
         return cumulative(xs, inits, axis, body, reverse=axes[axis].high > 0)
 
     if (kind := ops.reduction_kind(body)) is not None:
-        total = _pool(xs[0], kind, axes)
-        is_neutral = ops.splat_value(inits[0]) == dtypes.identity(kind, total.dtype)
-        return [total if is_neutral else ops.apply(kind, total, inits[0])]
+        return [ops.starting_from(inits[0], kind, _pool(xs[0], kind, axes))]
 
     windows = [_windows(x, init, axes) for x, init in zip(xs, inits, strict=True)]
     labels = np.zeros([a.taps for a in axes])

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from stablehlo_lowering.ir import dtypes, ops
-from stablehlo_lowering.ir.addressing.domain import row_major_strides
-from stablehlo_lowering.ir.addressing.strided import dense_part, window_of
+from stablehlo_lowering.ir.addressing.strided import dense_part, runs_down_columns
 from stablehlo_lowering.ir.dtypes import F32, I8, I32
-from stablehlo_lowering.ir.graph import Type, Value, base
+from stablehlo_lowering.ir.graph import Type, Value
 from stablehlo_lowering.ir.sizes import ceil_divide, round_up
 from stablehlo_lowering.passes.legalize.bitcast import packed_source
 from stablehlo_lowering.passes.quantised.weights import Weights
@@ -27,7 +25,7 @@ _INT4 = np.dtype("int4")
 _GROUP_MULTIPLE = 32
 _NIBBLES = 8  # The operator takes int4 weights as int32, with so many in each.
 _FEW_ROWS = 64  # With no more, memory takes longer than arithmetic.
-_WIDEST_PART = LONGEST_SIDE // 2 // 256 * 256  # Of a matrix that one call cannot take.
+_WIDEST_PART = LONGEST_SIDE // 2 // 256 * 256  # A matrix too wide for one call is cut so.
 
 
 class _Stored(NamedTuple):
@@ -42,11 +40,13 @@ class _Stored(NamedTuple):
     def tensor(self, position: int) -> Tensor:
         count, length = self.lines
         type_ = Type((count, length // _NIBBLES), I32) if self.is_int4 else Type(self.lines, I8)
-        return _tensor(Address("argument", position, self.offset), type_, self.is_transposed)
+        return ops.dense_tensor(
+            Address("argument", position, self.offset), type_, self.is_transposed
+        )
 
 
 def weight_product(x: Value, weights: Weights) -> Value | None:
-    """[M, K] of a 16-bit type times [K, N], if the operator can do it."""
+    """Multiplies [M, K] of a 16-bit type by [K, N], if the operator can do it."""
     (depth, columns), group = weights.integers.shape, weights.group
     if min(depth, columns) < SHORTEST_SIDE or depth > LONGEST_SIDE:
         return None
@@ -63,8 +63,8 @@ def weight_product(x: Value, weights: Weights) -> Value | None:
 
 
 def _weight_call(x: Value, integers: Value, *factors: Value) -> Value:
-    is_transposed = _runs_down_columns(integers)
-    lines = _swap(integers) if is_transposed else integers
+    is_transposed = runs_down_columns(integers)
+    lines = ops.swap_last_axes(integers) if is_transposed else integers
     (count, length), (array, start) = lines.shape, dense_part(lines)
 
     if lines.dtype == _INT4 and (packed := packed_source(array)) is not None:
@@ -90,28 +90,32 @@ def _weight_call(x: Value, integers: Value, *factors: Value) -> Value:
 
 
 def _call(x: Value, weight: _Stored, factors: Sequence[Value]) -> Value:
-    """`factors` are the scale and perhaps the offset, as [groups, N]."""
+    """One call of the operator. `factors` are the scale and perhaps the offset, as [groups, N]."""
     groups, columns = factors[0].shape
     swaps = weight.is_transposed and groups > 1
-    factors = [_swap(y) if swaps else y for y in factors]
-    tensors = [_tensor(ops.operand_address(2 + i), y.type, swaps) for i, y in enumerate(factors)]
+    factors = [ops.swap_last_axes(y) if swaps else y for y in factors]
+    tensors = [
+        ops.dense_tensor(ops.operand_address(2 + i), y.type, swaps) for i, y in enumerate(factors)
+    ]
     result = Type((x.shape[0], columns), x.dtype)
     arguments = (
-        _tensor(ops.operand_address(0), x.type),
+        ops.dense_tensor(ops.operand_address(0), x.type),
         weight.tensor(1),
         *(*tensors, None)[:2],
         *(None, None, None),  # The result's scale and offset, and a bias.
         0 if groups == 1 else x.shape[1] // groups,
-        Output(_tensor(ops.result_address(0), result)),
+        Output(ops.dense_tensor(ops.result_address(0), result)),
     )
     step = LibraryCall("quantised matmul", "WeightQuantBatchMatmulV2", arguments)
     return ops.call_step(step, [x, weight.array, *factors], [result])[0]
 
 
 def integer_product(lhs: Value, rhs: Value) -> Value | None:
-    """[B, M, K] times [B, K, N] in int32, if the operator can do it. Both must fit int8."""
-    swaps = [_runs_down_columns(x) for x in (lhs, rhs)]
-    operands = [_swap(x) if swap else x for x, swap in zip((lhs, rhs), swaps, strict=True)]
+    """Multiplies [B, M, K] by [B, K, N] in int32, if the operator can. Both must fit int8."""
+    swaps = [runs_down_columns(x) for x in (lhs, rhs)]
+    operands = [
+        ops.swap_last_axes(x) if swap else x for x, swap in zip((lhs, rhs), swaps, strict=True)
+    ]
     if max(x.shape[-1] for x in operands) > LONGEST_SIDE:
         return None
     result = Type((*lhs.shape[:2], rhs.shape[2]), I32)
@@ -119,12 +123,12 @@ def integer_product(lhs: Value, rhs: Value) -> Value | None:
     one = ops.full((1,), 1, F32)  # It must be given, though an int32 result is not scaled.
 
     def matrices(address: Address, shape: tuple[int, ...], dtype: dtypes.DType) -> Tensor:
-        return _tensor(address, Type(shape[shape[0] == 1 :], dtype))
+        return ops.dense_tensor(address, Type(shape[shape[0] == 1 :], dtype))
 
     arguments = (
         *(matrices(Address("argument", i, starts[i]), x.shape, I8) for i, x in enumerate(operands)),
         None,
-        _tensor(ops.operand_address(2), one.type),
+        ops.dense_tensor(ops.operand_address(2), one.type),
         *[None] * 5,  # The result's scale, three offsets, and a bias.
         *swaps,
         0,
@@ -134,27 +138,7 @@ def integer_product(lhs: Value, rhs: Value) -> Value | None:
     return ops.call_step(step, [*arrays, one], [result])[0]
 
 
-def _swap(x: Value) -> Value:
-    return ops.transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
-
-
-def _runs_down_columns(x: Value) -> bool:
-    """Whether neighbours in memory are in neighbouring rows of `x`."""
-    if (view := base(x).made_by("view")) is None:
-        return False
-    window = window_of(view)
-    places = zip(window.runs, row_major_strides(window.shape), strict=True)
-    matrix = math.prod(x.shape[-2:])
-    return any(stride == 1 and x.shape[-1] <= at < matrix for (_, stride), at in places)
-
-
 def _aligned(x: Value) -> tuple[Value, int]:
     """An array of bytes that holds `x` at an aligned place, and where; or else `x` itself."""
     array, start = dense_part(x)
     return (x, 0) if start % COPY_ALIGNMENT else (array, start)
-
-
-def _tensor(address: Address, type_: Type, swapped: bool = False) -> Tensor:
-    shape, strides = type_.shape, tuple(row_major_strides(type_.shape))
-    order = -1 if swapped else 1
-    return Tensor(address, type_.dtype.name, shape[::order], strides[::order])

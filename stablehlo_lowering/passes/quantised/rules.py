@@ -26,7 +26,7 @@ def quantised_products(target: Target) -> Rules:
 
 
 def _swap(x: Value, is_wanted: bool = True) -> Value:
-    return ops.transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2]) if is_wanted else x
+    return ops.swap_last_axes(x) if is_wanted else x
 
 
 def _sides(product: Op) -> Iterator[tuple[Value, Value, bool]]:

@@ -10,7 +10,7 @@ from stablehlo_lowering.ir.addressing.domain import row_major_strides
 from stablehlo_lowering.ir.addressing.strided import window_of
 from stablehlo_lowering.ir.definitions import Role
 from stablehlo_lowering.ir.dtypes import BF16, F16, F32, DType, fits_int8, holds
-from stablehlo_lowering.ir.graph import Type, Value, base, replay
+from stablehlo_lowering.ir.graph import Value, base, under_views
 
 _FLOATS = (F16, BF16, F32)
 _MOST_FACTORS = 3
@@ -18,7 +18,7 @@ _MOST_FACTORS = 3
 
 @dataclass(frozen=True)
 class Weights:
-    """All these arrays have the matrix's shape. Most are views that repeat a small one."""
+    """The parts of a matrix. All have its shape, and most are views that repeat a small array."""
 
     integers: Value
     offset: Value | None = None
@@ -44,7 +44,7 @@ class Weights:
         return dtype == BF16 or (is_plain and all(_is_exact(x, dtype) for x in self.factors))
 
     def scales(self, dtype: DType) -> Value:
-        """[groups, columns]."""
+        """The product of the factors over that of the divisors, as [groups, columns]."""
         rows, columns = self.integers.shape
         scale = ops.full((rows // self.group, columns), 1, F32)
         for x in self.factors:
@@ -93,12 +93,10 @@ def read_weights(x: Value, factors_left: int = _MOST_FACTORS) -> Weights | None:
 
 def last_step(x: Value) -> tuple[str | None, list[Value]]:
     """The elementwise operation under any views, and its operands as those views show them."""
-    if (op := x.made_by("view", "reshape")) is not None:
-        name, operands = last_step(op.operands[0])
-        return name, [replay(op, [y], [Type(x.shape, y.dtype)])[0] for y in operands]
-    if x.op is None or x.role is not Role.ELEMENTWISE:
+    op = under_views(x).op
+    if op is None or op.role is not Role.ELEMENTWISE:
         return None, []
-    return x.op.name, list(x.op.operands)
+    return op.name, [ops.viewed_like(x, y) for y in op.operands]
 
 
 def unwidened(x: Value) -> Value:

@@ -111,7 +111,7 @@ def _hoist(
 
 
 def _invariant_ops(region: Graph, varying: set[Value], may_be_idle: bool) -> set[Op]:
-    """Those to move out of the loop: only the cheap ones, if the region may never run."""
+    """The operations to move out of the loop: only the cheap ones, if the region may never run."""
     invariants, found = set(region.parameters) - varying, set()
     for op in region.ops:
         is_movable = invariants.issuperset(op.operands) and _worth_hoisting(op)
@@ -127,7 +127,7 @@ def _is_cheap(op: Op) -> bool:
 
 
 def _worth_hoisting(op: Op) -> bool:
-    """Not if the result would be a larger array than those it is made from."""
+    """An operation stays in the loop if its result is larger than the arrays it is made from."""
     if op.effect or op.regions or op.name in ("barrier", "step"):
         return False
     return op.is_free or sum(x.size for x in op.results) <= _held(op)

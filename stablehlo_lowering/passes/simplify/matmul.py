@@ -9,16 +9,25 @@ from __future__ import annotations
 import ml_dtypes
 
 from stablehlo_lowering.ir import ops
-from stablehlo_lowering.ir.addressing.domain import row_major_strides
 from stablehlo_lowering.ir.addressing.strided import (
     Strided,
     as_strided,
     dense_part,
     inverse_of,
+    runs_down_columns,
     window_of,
 )
 from stablehlo_lowering.ir.dtypes import BF16, BOOL, F16, F32
-from stablehlo_lowering.ir.graph import Op, Rules, Type, Value, base, is_used_once, replay
+from stablehlo_lowering.ir.graph import (
+    Op,
+    Rules,
+    Type,
+    Value,
+    base,
+    is_used_once,
+    replay,
+    under_views,
+)
 from stablehlo_lowering.passes.simplify.views import strided_view
 from stablehlo_lowering.target.chips import LONGEST_ROW
 
@@ -27,23 +36,8 @@ RULES = Rules()
 _LARGEST_BFLOAT16 = float(ml_dtypes.finfo(BF16).max)
 
 
-def _swap(x: Value) -> Value:
-    return ops.transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
-
-
-def _runs_along_rows(x: Value) -> bool:
-    """Whether `x` is a view whose source's neighbours lie in different rows of one matrix."""
-    if (view := base(x).made_by("view")) is None:
-        return False
-    window, shape = window_of(view), x.shape
-    places = zip(window.runs, row_major_strides(window.shape), strict=True)
-    return any(
-        stride == 1 and shape[-1] <= at < shape[-1] * shape[-2] for (_, stride), at in places
-    )
-
-
 def _is_copied_either_way(x: Value) -> bool:
-    return all(dense_part(y)[0].made_by("view") for y in (x, _swap(x)))
+    return all(dense_part(y)[0].made_by("view") for y in (x, ops.swap_last_axes(x)))
 
 
 def _own_product(x: Value) -> Op | None:
@@ -54,16 +48,13 @@ def _own_product(x: Value) -> Op | None:
 
 def _before_widening(x: Value) -> Value | None:
     """`x` in the 16-bit type that it was converted from, if it was."""
-    if (op := x.made_by("view", "reshape")) is not None:
-        inner = _before_widening(op.operands[0])
-        return inner and replay(op, [inner], [Type(x.shape, inner.dtype)])[0]
-    op = x.made_by("convert")
+    op = under_views(x).made_by("convert")
     is_widened = op is not None and x.dtype == F32 and op.operands[0].dtype in (F16, BF16)
-    return op.operands[0] if op is not None and is_widened else None
+    return ops.viewed_like(x, op.operands[0]) if op is not None and is_widened else None
 
 
 def _rounded_in_range(x: Value) -> Value:
-    """As bfloat16, in which the largest float32 numbers would otherwise become infinite."""
+    """Converts to bfloat16, and keeps the largest float32 numbers from becoming infinite."""
     inside = x.minimum(_LARGEST_BFLOAT16).maximum(-_LARGEST_BFLOAT16)
     return ops.convert(ops.select(ops.apply("is_finite", x, dtype=BOOL), inside, x), BF16)
 
@@ -75,7 +66,7 @@ def _narrowed_result(op: Op) -> Value | None:
     At JAX's default precision, a product of bfloat16 and float32 that ends as bfloat16, such as the
     gradient of one with a float32 result, is done in bfloat16 too, as on other accelerators.
     """
-    (x,), (shape, dtype) = op.operands, op.result.type
+    (x,), dtype = op.operands, op.result.dtype
     view = base(x).made_by("view")
     whole = x if view is None or inverse_of(view.result) is None else view.operands[0]
     product = _own_product(whole)
@@ -87,11 +78,7 @@ def _narrowed_result(op: Op) -> Value | None:
         return None
     operands = [y if y.dtype == dtype else _rounded_in_range(y) for y in operands]
     (result,) = replay(product, operands, [Type(product.result.shape, dtype)], hf32=False)
-    if view is not None and whole is not x:
-        (result,) = replay(
-            view, [ops.reshape(result, whole.shape)], [Type(view.result.shape, dtype)]
-        )
-    return ops.reshape(result, shape)
+    return ops.viewed_like(x, result)
 
 
 @RULES.rule("matmul")
@@ -107,10 +94,10 @@ def _operands(op: Op) -> Value | None:
         if 1 < min(x.shape[-2:]) <= LONGEST_ROW < max(x.shape[-2:]) and _is_copied_either_way(x):
             is_better = x.shape[-1] > LONGEST_ROW  # The library would copy long rows once more.
         else:
-            is_better = _runs_along_rows(x) and not _runs_along_rows(_swap(x))
+            is_better = runs_down_columns(x) and not runs_down_columns(ops.swap_last_axes(x))
             is_better &= not swapped[side] or inverse_of(view.result) is not None
         if is_better:
-            operands[side], swapped[side] = _swap(x), not swapped[side]
+            operands[side], swapped[side] = ops.swap_last_axes(x), not swapped[side]
     return (
         None if tuple(swapped) == op["swapped"] else replay(op, operands, swapped=tuple(swapped))[0]
     )
@@ -118,7 +105,7 @@ def _operands(op: Op) -> Value | None:
 
 @RULES.rule("view")
 def _transposed_result(op: Op) -> Value | None:
-    """(a b)' = b' a', which is how every gradient of a weight arrives."""
+    """Computes a transposed product (a b)' as b' a'. Every gradient of a weight arrives so."""
     product, window = _own_product(op.operands[0]), window_of(op)
     if product is None or inverse_of(op.result) is None:
         return None

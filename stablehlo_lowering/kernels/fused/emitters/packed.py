@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from stablehlo_lowering import tiles as builder
 from stablehlo_lowering.ir.addressing import packed
 from stablehlo_lowering.ir.addressing.index import Axis, Index
-from stablehlo_lowering.ir.addressing.packed import Layout, Move, Window
+from stablehlo_lowering.ir.addressing.packed import Arrangement, Move, Window
 from stablehlo_lowering.ir.graph import Value
 from stablehlo_lowering.kernels.fused.body import Expression, PackedTile, Store, TileShape
 from stablehlo_lowering.kernels.fused.emitters.emitter import Axes, Emitter, Patch
@@ -28,7 +28,7 @@ class PackedEmitter(Emitter):
     def adapt_tile(self, chosen: TileShape) -> TileShape:
         assert isinstance(chosen, PackedTile)
         self._plan = Packing(self.body, chosen)
-        self._patterns: dict[tuple[Index, Layout], Tile] = {}
+        self._patterns: dict[tuple[Index, Arrangement], Tile] = {}
         self._picks: dict[Move, Tile] = {}
         self._fetched: dict[tuple[Value, Window], Lanes] = {}
         self._spread: dict[tuple[Tile, Axes], Lanes] = {}
@@ -43,7 +43,7 @@ class PackedEmitter(Emitter):
     def span(self, reduction: Expression) -> Axes:
         return tuple(self.tile)
 
-    def _layout(self, axes: Sequence[Axis]) -> Layout:
+    def _layout(self, axes: Sequence[Axis]) -> Arrangement:
         return self._plan.layout(frozenset(axes))
 
     def hoist(
@@ -121,7 +121,7 @@ class PackedEmitter(Emitter):
     def ramp(self, index: Index, axes: Axes, corner: Tile) -> Tile:
         return self._pattern(*self._counting(index, axes)) + corner if axes else corner
 
-    def _counting(self, index: Index, axes: Axes) -> tuple[Index, Layout]:
+    def _counting(self, index: Index, axes: Axes) -> tuple[Index, Arrangement]:
         return Index({x: index.terms[x] for x in axes}), self._layout(axes)
 
     def _rearrange(self, lanes: Lanes, move: Move, skipped: builder.Integer = 0) -> Lanes:
@@ -156,7 +156,7 @@ class PackedEmitter(Emitter):
             self._picks[move] = lanes
         return self._picks[move]
 
-    def _pattern(self, index: Index, layout: Layout) -> Tile:
+    def _pattern(self, index: Index, layout: Arrangement) -> Tile:
         """The index at each lane. A lane of padding counts as one of the last elements."""
         if (index, layout) not in self._patterns:
             # Halfway between whole numbers, so that no rounding moves a quotient past one.
