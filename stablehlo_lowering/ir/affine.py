@@ -20,6 +20,7 @@ from stablehlo_lowering.ir.graph import Op, Value
 
 Range = tuple[int, int]  # The least and the greatest value.
 Shape = tuple[int, ...]
+_Table = dict[str, Callable[..., Range | None]]
 
 _DEPTH = 48  # How far up a chain of operations to look.
 
@@ -57,10 +58,10 @@ class Affine:
     def scalars(self) -> dict[Value, int]:
         return {x: n for x, n in self.terms.items() if isinstance(x, Value)}
 
-    def start(self, dtype: DType = I32) -> Value:
-        """Emits the value of the first element."""
-        terms = (ops.convert(ops.reshape(x, ()), dtype) * n for x, n in self.scalars.items())
-        return sum(terms, ops.full((), self.constant, dtype))
+    def start(self) -> Value:
+        """Emits the value of the first element, as an int32."""
+        terms = (ops.convert(ops.reshape(x, ()), I32) * n for x, n in self.scalars.items())
+        return sum(terms, ops.full((), self.constant, I32))
 
     def strided(self, shape: Sequence[int]) -> Strided:
         """All but the scalars, as a function of the flat position in an array of `shape`."""
@@ -258,7 +259,7 @@ def _remainder(a: Range, b: Range) -> Range | None:
 
 _maximum, _minimum, _shifted = _corners(max), _corners(min), _corners(int.__rshift__)
 _quotient = _corners(lambda x, y: x // y if x >= 0 else -(-x // y))
-_OF_ANY: dict[str, Callable[..., Range | None]] = {
+_OF_ANY: _Table = {
     **dict.fromkeys(("view", "reshape", "convert"), lambda a: a),
     "select": _select,
     "maximum": _maximum,
@@ -271,8 +272,8 @@ _OF_ANY: dict[str, Callable[..., Range | None]] = {
     "EQ": _equal,
     "NE": lambda a, b: _not(_equal(a, b)),
 }
-_OF_BOOLEANS = _OF_ANY | {"and": _minimum, "or": _maximum, "not": _not}
-_OF_INTEGERS = _OF_ANY | {
+_OF_BOOLEANS: _Table = _OF_ANY | {"and": _minimum, "or": _maximum, "not": _not}
+_OF_INTEGERS: _Table = _OF_ANY | {
     "add": _corners(int.__add__),
     "subtract": _corners(int.__sub__),
     "multiply": _corners(int.__mul__),

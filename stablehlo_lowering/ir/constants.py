@@ -18,6 +18,8 @@ from stablehlo_lowering.ir.definitions import Role
 from stablehlo_lowering.ir.dtypes import BF16, BOOL, F16, F32, F64
 from stablehlo_lowering.ir.graph import Op, Value, constant, full
 
+_Table = dict[str, Callable[..., Any]]
+
 _DEPTH = 32  # How far up a chain of operations to look.
 _FLOATS = (F16, BF16, F32, F64)
 
@@ -28,7 +30,7 @@ def _maximum(a: Any, b: Any) -> Any:
 
 
 # Only what NumPy computes exactly as the device does. Integer division is left to the device.
-_EXACT: dict[str, Callable[..., Any]] = {
+_EXACT: _Table = {
     "add": np.add,
     "subtract": np.subtract,
     "multiply": np.multiply,
@@ -47,14 +49,18 @@ _EXACT: dict[str, Callable[..., Any]] = {
     "GT": operator.gt,
     "GE": operator.ge,
 }
-_EXACT_ON_FLOATS = _EXACT | {
+_EXACT_ON_FLOATS: _Table = _EXACT | {
     "divide": np.divide,
     "sqrt": np.sqrt,
     "maximum": _maximum,
     "minimum": lambda a, b: -_maximum(-a, -b),
 }
 # These may differ from the device's results in the last place.
-_CLOSE_ON_FLOATS = {"convert": np.asarray, "power": np.power, "rsqrt": lambda x: 1 / np.sqrt(x)}
+_CLOSE_ON_FLOATS: _Table = {
+    "convert": np.asarray,
+    "power": np.power,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+}
 
 
 def _numpy_function(op: Op, is_exact: bool) -> Callable[..., Any] | None:
