@@ -87,7 +87,23 @@ class Maker:
             self.scratch[1 : rows + 1, :columns] = x
             return self.scratch[:rows, :columns]
 
+        def line(y, axis):
+            """A row or a column, at a place that only the kernel knows, and that may be outside."""
+            return lax.dynamic_index_in_dim(y, self.step * draw.choice([1, 7]), axis)
+
+        def with_line():
+            axis = draw.randrange(2)
+            return lax.dynamic_update_index_in_dim(x, -line(x, axis), self.step + 1, axis)
+
+        def with_outer_product():
+            side = min(rows, columns)
+            down = line(x[:side, :side], 0).T if rows == side else line(x, 1)
+            return small(x + jnp.where(down > 0, line(x, 0), down), x.dtype)
+
         forms = [
+            with_line,
+            with_outer_product,
+            lambda: line(jnp.stack([x, -x, x + 1], 1), 1)[:, 0].clip(-5, 5),
             lambda: small(x + self.other(rows, columns), x.dtype),
             lambda: small(x - x.max(draw.randrange(2), keepdims=True), x.dtype),
             lambda: jnp.where(jnp.arange(rows)[:, None] + self.step > jnp.arange(columns), x, 1),

@@ -99,7 +99,7 @@ DEFINITIONS: dict[str, Definition] = {
     # `in_kernel.py` has their constructors.
     "load": Definition(Role.IN_KERNEL, ("buffer", "strides", "pitches", "pads")),
     "store": Definition(Role.IN_KERNEL, ("buffer", "strides", "pitches", "is_owned")),
-    "loop": Definition(Role.IN_KERNEL, (), ("likely_trips",)),
+    "loop": Definition(Role.IN_KERNEL, (), ("likely_trips", "needs_no_copies")),
     "product": Definition(Role.IN_KERNEL, ("hf32",)),
 }
 

@@ -61,10 +61,18 @@ def loop(
 
     The operands are those three int32 bounds, the carries, and what the body captures. It is the
     only control flow: Huawei's compiler gets `while` wrong, and its `if` gives no values.
+
+    That compiler can also confuse a carry with a tile that is equal to it or stored, so carries are
+    copied unless the loop is marked `needs_no_copies`.
     """
     types, scalars = [x.type for x in carries], [full((), x, I32) for x in bounds]
     regions, captured = ops.close_over([body], [ops.COUNTER, *types])
     return emit_many("loop", [*scalars, *carries, *captured], types, regions=regions, **marks)
+
+
+def barrier(x: Value) -> Value:
+    """In a kernel, a dense copy, which hides from Huawei's compiler how `x` was made."""
+    return emit("barrier", (x,), x.type)
 
 
 def product(left: Value, right: Value, *, hf32: bool = False) -> Value:

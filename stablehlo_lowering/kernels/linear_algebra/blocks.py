@@ -1,4 +1,7 @@
-"""Cutting, joining and multiplying batches of matrices, [batch, rows, columns]."""
+"""Cutting, joining and multiplying batches of matrices, [batch, rows, columns].
+
+`transposed`, `adjoint`, `band` and `identity` also serve a routine's one matrix.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +41,7 @@ def product(a: Value, b: Value) -> Value:
 
 
 def transposed(a: Value) -> Value:
-    return ops.transpose(a, (0, 2, 1))
+    return ops.transpose(a, (*range(a.rank - 2), a.rank - 1, a.rank - 2))
 
 
 def adjoint(a: Value) -> Value:
@@ -47,7 +50,7 @@ def adjoint(a: Value) -> Value:
 
 def band(shape: tuple[int, ...]) -> Value:
     """The number of each element's diagonal: 0 for the main one, and 1 for that above."""
-    return ops.iota(shape, 2) - ops.iota(shape, 1)
+    return ops.iota(shape, len(shape) - 1) - ops.iota(shape, len(shape) - 2)
 
 
 def identity(shape: tuple[int, ...], dtype: DType) -> Value:

@@ -1,16 +1,20 @@
-"""Runs a linear-algebra routine from start to end on chip. See `legalize/linear_algebra`."""
+"""The two kernels that run a routine from start to end on chip."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
-from stablehlo_lowering.ir import dtypes, ops
-from stablehlo_lowering.ir.graph import Graph, Op, Value
+from stablehlo_lowering.ir import in_kernel, ops
+from stablehlo_lowering.ir.dtypes import BOOL
+from stablehlo_lowering.ir.graph import Graph, Op, Rules, Type, Value, replay, trace
 from stablehlo_lowering.ir.sizes import bucket
-from stablehlo_lowering.tiles import Buffer, Integer, KernelBuilder, Tile, elementwise
-from stablehlo_lowering.tiles.elementwise import Lanes
+from stablehlo_lowering.ir.vectorizer import Vectorizer
+from stablehlo_lowering.kernels.linear_algebra import matrix as m
+from stablehlo_lowering.tiles import Buffer, Integer, KernelBuilder
+from stablehlo_lowering.tiles.arrays import run_on_tiles
 from stablehlo_lowering.tiles.spans import Span, for_each_tile
 
 Shape = tuple[int, ...]
@@ -50,7 +54,7 @@ class OnCores:
                     parameters, buffers, windows, strict=False
                 )
             ]
-            results = _Evaluator(k, ()).call(self.graph, [*lengths, *tiles])
+            results = run_on_tiles(k, self.graph, [*lengths, *tiles])
             for position, tile in enumerate(results, len(tiles)):
                 buffers[position].store(tile, *windows[position])
 
@@ -70,169 +74,58 @@ class InLanes:
     def write(self, k: KernelBuilder, *buffers: Buffer) -> None:
         most = self.room * k.target.buffer_bytes // k.target.chip.vector.buffer_bytes
         lanes = bucket(max(self.batch // k.target.vector_cores, min(64, most)), 8, most)
-        batch = k.size(self.batch)
+        batch, each = k.size(self.batch), _InLanes(lanes, is_last=True)
+        types = [Type((*x.shape, lanes), x.dtype) for x in self.graph.parameters]
+        graph = trace(lambda *xs: map(each.each, each.run(self.graph, *xs)), types, Rules())
 
         def run(matrices: Span) -> None:
-            def strides(shape: Shape) -> list[Integer]:
-                return [*(batch * n for n in shape[1:]), *([batch] if shape else []), 1]
+            def window(shape: Shape) -> Window:
+                strides = [batch * math.prod(shape[n:-1]) for n in range(1, len(shape))]
+                return matrices.start, (*strides, 1), (*shape[:-1], matrices.length)
 
-            tiles = [
-                buffer.load(
-                    matrices.start,
-                    (*x.shape, lanes),
-                    strides(x.shape),
-                    (*x.shape, matrices.length),
-                    pad=0,
-                )
-                for x, buffer in zip(self.graph.parameters, buffers, strict=False)
-            ]
-            results = _Evaluator(k, (lanes,)).call(self.graph, tiles)
-            for buffer, tile in zip(buffers[len(tiles) :], results, strict=True):
-                shape = tile.shape[:-1]
-                buffer.store(tile, matrices.start, strides(shape), (*shape, matrices.length))
+            tiles = []
+            for x, buffer in zip(types, buffers, strict=False):
+                shape = tuple(n for n in x.shape if n > 1)
+                offset, strides, extent = window(shape)
+                tiles.append(buffer.load(offset, shape, strides, extent, pad=0))
+            for buffer, tile in zip(
+                buffers[len(tiles) :], run_on_tiles(k, graph, tiles), strict=True
+            ):
+                buffer.store(tile, *window(tile.shape))
 
         for_each_tile(k, (self.batch,), (lanes,), run)
 
 
-class _Held(NamedTuple):
-    """An array whose tile has only the `axes` that it varies along, until more are needed."""
-
-    lanes: Lanes
-    axes: tuple[int, ...]
-
-
-class _Evaluator:
-    """Writes out a routine's graph. Every tile that is no scalar ends in the `batch` axes."""
-
-    def __init__(self, k: KernelBuilder, batch: Shape) -> None:
-        self.k, self.batch = k, batch
-
-    def call(self, graph: Graph, tiles: Sequence[Tile]) -> list[Tile]:
-        return self._run(graph, list(map(self._held, graph.parameters, tiles)))
-
-    def _run(self, graph: Graph, arguments: Sequence[_Held]) -> list[Tile]:
-        values = dict(zip(graph.parameters, arguments, strict=True))
-        for op in graph.ops:
-            operands = [values[x] for x in op.operands]
-            results = self._loop(op, operands) if op.name == "loop" else [self._step(op, operands)]
-            values.update(zip(op.results, results, strict=True))
-        return [self._whole(x, values[x]) for x in graph.results]
-
-    def _held(self, value: Value, tile: Tile) -> _Held:
-        return _Held(Lanes(tile, value.dtype), tuple(range(value.rank)))
-
-    def _along(self, x: _Held, shape: Shape, axes: Sequence[int]) -> Lanes:
-        """`x` repeated along those of the axes that it lacks. A scalar stays one."""
-        tile, wanted = x.lanes.tile, (*(shape[axis] for axis in axes), *self.batch)
-        if tile.shape in ((), wanted):
-            return x.lanes
-        own = [*map(axes.index, x.axes), *range(len(axes), len(wanted))]
-        if tile.element == "i1":  # The vendor's own way is through f16, which would be unaligned.
-            return Lanes(tile.to("f32").broadcast(wanted, own).ne(0), dtypes.BOOL)
-        return x.lanes.map(lambda tile: tile.broadcast(wanted, own))
-
-    def _whole(self, value: Value, x: _Held) -> Tile:
-        tile = self._along(x, value.shape, range(value.rank)).tile
-        return tile.splat((*value.shape, *self.batch))
-
-    def _step(self, op: Op, operands: Sequence[_Held]) -> _Held:
-        result = op.result
-        match op.name:
-            case "constant":
-                return _Held(elementwise.literal(self.k.writer, ops.splat_value(result)), ())
-            case "iota":
-                return self._held(result, self._positions(result.size))
-            case "view":  # Of a scalar.
-                return operands[0]
-            case "spread":
-                axes = (op["axis"],) * len(operands[0].axes)
-                return _Held(self._spreadable(op.operands[0], operands[0]), axes)
-            case "transposed":
-                order = (1, 0, *range(2, 2 + len(self.batch)))
-                return self._held(result, self._whole(op.operands[0], operands[0]).transpose(order))
-            case "reduction":
-                lanes = Lanes(self._whole(op.operands[0], operands[0]), result.dtype)
-                return self._held(result, elementwise.reduce(lanes, op["kind"], *op["axes"]).tile)
-            case "product":
-                return self._held(result, self._product(*map(self._whole, op.operands, operands)))
-            case "take":
-                tile = self._whole(op.operands[0], operands[0])
-                index = operands[1].lanes.tile.maximum(0).minimum(tile.shape[op["axis"]] - 1)
-                return self._held(result, self._take(tile, op["axis"], index))
-            case "put":
-                tile, piece = (self._whole(op.operands[i], operands[i]) for i in (0, 2))
-                return self._held(
-                    result, self._put(tile, op["axis"], operands[1].lanes.tile, piece)
-                )
-        axes = tuple(sorted({axis for x in operands for axis in x.axes}))
-        arguments = [self._along(x, result.shape, axes) for x in operands]
-        return _Held(elementwise.apply(op.name, arguments, result.dtype, op.attrs), axes)
-
-    def _positions(self, length: int) -> Tile:
-        positions = self.k.iota(length).broadcast((length, *self.batch), [0])
-        # The vendor's compiler rejects the sum of a scalar and a bare broadcast.
-        return positions.maximum(0) if self.batch else positions
-
-    def _spreadable(self, vector: Value, x: _Held) -> Lanes:
-        """The vendor's compiler loses track of the stride of a carried or a reduced vector.
-
-        Were one spread as it is, each element of every matrix near it would take up 32 bytes.
-        """
-        if not x.axes or vector.dtype == dtypes.BOOL:
-            return x.lanes
-        if vector.op and not vector.made_by("loop", "reduction"):
-            return x.lanes
-        if self.batch:
-            return x.lanes.map(Tile.recomputed)
-        return x.lanes.map(lambda tile: tile.shuffle(self.k.iota(vector.size)))
-
-    def _is_at(self, shape: Shape, axis: int, index: Tile) -> Tile:
-        positions = self._positions(shape[axis])
-        distance = (positions - index.broadcast(positions.shape, [1])).to("f32")
-        return distance.broadcast(shape, [axis, *[len(shape) - 1] * len(self.batch)]).eq(0)
-
-    def _take(self, tile: Tile, axis: int, index: Tile) -> Tile:
-        if axis == 0 and not index.shape:
-            return tile[index]
-        if self.batch:
-            return self._is_at(tile.shape, axis, index).select(tile, 0).reduce("add", axis)
-        rows, columns = tile.shape
-        return tile.reshape((rows * columns,)).shuffle(self.k.iota(rows) * columns + index)
-
-    def _put(self, tile: Tile, axis: int, index: Tile, piece: Tile) -> Tile:
-        if axis == 0 and piece.shape and not index.shape:
-            return tile.updated(index, piece)
-        return self._is_at(tile.shape, axis, index).select(_repeated(piece, tile.shape, axis), tile)
-
-    def _product(self, a: Tile, b: Tile) -> Tile:
-        shape = (a.shape[0], *b.shape[1:])
-
-        def add(i: Tile, total: Tile) -> list[Tile]:
-            column = _repeated(self._take(a, 1, i.to("i32")), shape, 1)
-            return [total + column * _repeated(b[i], shape, 0)]
-
-        return self.k.loop(0, b.shape[0], add, [a.like(0).splat(shape)])[0]
-
-    def _loop(self, op: Op, operands: Sequence[_Held]) -> list[_Held]:
-        start, stop = (x.lanes.tile for x in operands[:2])
-        carries, captured = operands[2 : 2 + len(op.results)], operands[2 + len(op.results) :]
-
-        def trip(i: Tile, *tiles: Tile) -> list[Tile]:
-            counter = _Held(Lanes(i.to("i32"), dtypes.I32), ())
-            return self._run(
-                op.regions[0], [counter, *map(self._held, op.results, tiles), *captured]
-            )
-
-        # A loop whose bounds depend on the matrix is taken to go once along the longest side.
-        side = max(n for x in op.operands for n in (1, *x.shape))
-        tiles = self.k.loop(
-            start.reduce("minimum", 0) if start.shape else start,
-            (stop.reduce("maximum", 0) if stop.shape else stop).likely(side),
-            trip,
-            list(map(self._whole, op.results, carries)),
-        )
-        return list(map(self._held, op.results, tiles))
+class _InLanes(Vectorizer):
+    def compute(self, op: Op, *operands: Value) -> Value:
+        if op.name == "lookup" and ops.repeated_scalar(operands[1]) is None:
+            return self.lookup_by_mask(op, *operands)
+        result = super().compute(op, *operands)
+        # Positions fill the lanes, or a matrix of them would be padded along one of its own axes.
+        return in_kernel.barrier(result) if op.name == "iota" else result
 
 
-def _repeated(tile: Tile, shape: Shape, axis: int) -> Tile:
-    return tile.broadcast(shape, [x for x in range(len(shape)) if x != axis])
+ON_CHIP = Rules()
+
+
+@ON_CHIP.rule("product")
+def _by_outer_products(op: Op) -> list[Value]:
+    """The matrices are too small to be worth their trip to the cube and back."""
+    # A loop takes views inside, where every trip would transpose a factor anew.
+    a, b = (in_kernel.barrier(x) if x.made_by("view") else x for x in op.operands)
+
+    def add(i: Value, total: Value) -> list[Value]:
+        return [total + m.outer(m.column(a, i), m.row(b, i))]
+
+    return m.loop(0, b.shape[0], add, [m.filled(op.result, 0)])
+
+
+@ON_CHIP.rule("view")
+def _spread_from_copy(op: Op) -> Sequence[Value] | None:
+    """The vendor's compiler loses track of the stride of a carried or a reduced vector.
+
+    Were one spread as it is, each element of every matrix near it would take up 32 bytes.
+    """
+    (x,) = op.operands
+    is_at_risk = x.rank == 1 and x.dtype != BOOL and (not x.op or x.made_by("loop", "reduction"))
+    return replay(op, [in_kernel.barrier(x)]) if is_at_risk else None

@@ -75,7 +75,7 @@ def _vectors(t: Value, zh: Value, stretch: Value, *, n: m.Index) -> list[Value]:
 
     (x,) = m.loop(0, n, step, [m.filled(t, 0)])
     rows, _ = m.unit_rows(
-        times(m.product(m.transposed(x), conjugate(zh)), m.across(stretch, shape))
+        times(m.product(blocks.transposed(x), conjugate(zh)), m.across(stretch, shape))
     )
     moduli, places = squared(rows), m.across(place, shape)
     is_largest = moduli.eq(m.down(m.largest(moduli, 1), shape))

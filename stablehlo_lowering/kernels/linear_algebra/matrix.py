@@ -1,8 +1,5 @@
 """The terms in which a routine works on one matrix, and on its vectors and scalars.
 
-Beside elementwise operations and reductions, they are the operations "spread", "transposed",
-"take", "put", "product" and "loop". Only `batched.py` and the routine's kernel ever see those.
-
 Shapes are fixed, so a routine picks the part that it works on with masks. On chip, every axis is
 padded with zeros, and true lengths are only known at run time.
 """
@@ -11,13 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
-from stablehlo_lowering.ir import dtypes, ops
-from stablehlo_lowering.ir.complex.planes import flat_types, flatten, unflatten
+from stablehlo_lowering.ir import dtypes, in_kernel, ops
+from stablehlo_lowering.ir.complex.planes import flatten, join, unflatten
 from stablehlo_lowering.ir.dtypes import DType
-from stablehlo_lowering.ir.graph import Operand, Type, Value, emit, emit_many, full
+from stablehlo_lowering.ir.graph import Operand, Value, full
+from stablehlo_lowering.kernels.linear_algebra.blocks import band
 from stablehlo_lowering.kernels.linear_algebra.numbers import (
     nonzero,
-    on_planes,
     over,
     size,
     sqrt,
@@ -30,10 +27,6 @@ Shape = tuple[int, ...]
 _LARGE = 1 << 16  # Elements of a matrix from which the library may be the faster with a vector.
 
 
-def _index(index: Index) -> Value:
-    return full((), index, dtypes.I32)
-
-
 def zeros(length: int, dtype: DType) -> Value:
     return full((length,), 0, dtype)
 
@@ -42,27 +35,14 @@ def positions(length: int) -> Value:
     return ops.iota((length,), 0)
 
 
-def _spread(vector: Value, shape: Shape, axis: int) -> Value:
-    return on_planes(lambda x: emit("spread", [x], Type(shape, x.dtype), axis=axis), vector)
-
-
 def down(vector: Value, shape: Shape) -> Value:
     """A matrix in which every column is `vector`."""
-    return _spread(vector, shape, 0)
+    return ops.broadcast(vector, shape, [0])
 
 
 def across(vector: Value, shape: Shape) -> Value:
     """A matrix in which every row is `vector`."""
-    return _spread(vector, shape, 1)
-
-
-def band(shape: Shape) -> Value:
-    """The number of each element's diagonal: 0 for the main one, and 1 for that above."""
-    return across(positions(shape[1]), shape) - down(positions(shape[0]), shape)
-
-
-def transposed(a: Value) -> Value:
-    return on_planes(lambda x: emit("transposed", [x], Type(x.shape[::-1], x.dtype)), a)
+    return ops.broadcast(vector, shape, [1])
 
 
 def take(a: Value, axis: int, index: Index, length: int | None = None) -> Value:
@@ -70,13 +50,19 @@ def take(a: Value, axis: int, index: Index, length: int | None = None) -> Value:
 
     With a `length`, that many rows or columns. Only a matrix too large for the chip may ask so.
     """
-    shape = (*a.shape[:axis], *([length] if length else []), *a.shape[axis + 1 :])
-    return on_planes(lambda x: emit("take", [x, _index(index)], Type(shape, x.dtype), axis=axis), a)
+    kept = [x for x in range(a.rank) if x != axis or length]
+    shape = [length if x == axis and length else a.shape[x] for x in kept]
+    start = full((), index, dtypes.I32), a.shape[axis] - (length or 1)
+    return ops.lookup(a, shape, [(x, 1) for x in kept], {axis: start})
 
 
 def put(a: Value, axis: int, index: Index, piece: Value) -> Value:
     """`a` with what `take` would give replaced. The index of a single piece must be in range."""
-    return on_planes(lambda x, y: emit("put", [x, _index(index), y], x.type, axis=axis), a, piece)
+    if piece.rank < a.rank:
+        piece = ops.reshape(piece, (*a.shape[:axis], 1, *a.shape[axis + 1 :]))
+    return ops.update(
+        a, piece, [full((), index, dtypes.I32) if x == axis else 0 for x in range(a.rank)]
+    )
 
 
 def row(a: Value, index: Index) -> Value:
@@ -138,25 +124,23 @@ def outer(u: Value, v: Value) -> Value:
 
 
 def times_column(a: Value, v: Value) -> Value:
-    return product(a, v) if a.size >= _LARGE else total(a * across(v, a.shape), 1)
+    if a.size < _LARGE:
+        return total(a * across(v, a.shape), 1)
+    return ops.reshape(product(a, down(v, (v.size, 1))), a.shape[:1])
 
 
 def row_times(v: Value, a: Value) -> Value:
-    return product(v, a) if a.size >= _LARGE else total(down(v, a.shape) * a, 0)
+    if a.size < _LARGE:
+        return total(down(v, a.shape) * a, 0)
+    return ops.reshape(product(across(v, (1, v.size)), a), a.shape[1:])
 
 
 def product(a: Value, b: Value) -> Value:
-    """One of them may be a vector if the other is too large for the chip."""
-    type_ = Type((*a.shape[:-1], *b.shape[1:]), a.dtype)
-
-    def of_reals(x: Value, y: Value) -> Value:
-        return emit("product", [x, y], Type(type_.shape, x.dtype))
-
+    times = in_kernel.product
     if not dtypes.is_complex(a.dtype):
-        return of_reals(a, b)
+        return times(a, b)
     p, q, r, s = flatten([a, b])
-    planes = [of_reals(p, r) - of_reals(q, s), of_reals(p, s) + of_reals(q, r)]
-    return unflatten(planes, [type_])[0]
+    return join(times(p, r) - times(q, s), times(p, s) + times(q, r))
 
 
 def loop(
@@ -165,16 +149,15 @@ def loop(
     """Runs `carries = body(i, *carries)` for i in range(start, stop).
 
     If the bounds depend on the matrix, it may be taken through further trips for the sake of others
-    in its batch, and these must do it no harm. Masks cannot be carried.
+    in its batch, and these must do it no harm. No carry may become equal to another.
     """
     types = [x.type for x in carries]
 
     def on_reals(i: Value, *planes: Value) -> list[Value]:
         return flatten(body(i, *unflatten(planes, types)))
 
-    regions, captured = ops.close_over([on_reals], [ops.COUNTER, *flat_types(types)])
-    operands = [_index(start), _index(stop), *flatten(carries), *captured]
-    return unflatten(emit_many("loop", operands, flat_types(types), regions=regions), types)
+    planes = in_kernel.loop((start, stop, 1), on_reals, flatten(carries), needs_no_copies=True)
+    return unflatten(planes, types)
 
 
 def filled(model: Value, number: Operand) -> Value:

@@ -55,7 +55,7 @@ def _rotation(vectors: Value, together: Value, takes_part: Value) -> Value:
     """Unit rows, and the identity's for those that take no part."""
     unit, _ = m.unit_rows(m.only(together, vectors))
     unit = m.only(~(size(unit) < epsilon(unit.dtype) / 256), unit)  # The floors' traces.
-    identity = ops.convert(m.band(unit.shape).eq(0), unit.dtype)
+    identity = ops.convert(blocks.band(unit.shape).eq(0), unit.dtype)
     return ops.select(m.down(takes_part, unit.shape), unit, identity)
 
 
@@ -67,7 +67,7 @@ def _sorted(keys: Value, is_present: Value, values: Value, *vectors: Value) -> l
     goes_to = m.down(rank, shape).eq(m.across(place, shape))
     moves = ops.convert(goes_to, values.dtype)
     values = m.total(m.only(goes_to, m.down(values, shape)), 0)
-    return [values, *(m.product(m.transposed(x), moves) for x in vectors)]
+    return [values, *(m.product(blocks.transposed(x), moves) for x in vectors)]
 
 
 @routine(tiles=13)
@@ -90,7 +90,7 @@ def _merge_symmetric(
         rotation = _rotation(vectors, level.together, is_present)
         return [m.only(is_present, roots), m.product(rotation, q)]
 
-    d, q = m.loop(first, last, join, [d, m.transposed(q)])
+    d, q = m.loop(first, last, join, [d, blocks.transposed(q)])
     return _sorted(d, is_present, d, q)
 
 
@@ -139,7 +139,7 @@ def _merge_singular(
             right = ops.select(level.together & at, m.down(turned, shape), right)
         return [ops.select(takes_part, roots, d), m.product(left, u), m.product(right, v)]
 
-    d, u, v = m.loop(first, last, join, [d, m.transposed(u), m.transposed(v)])
+    d, u, v = m.loop(first, last, join, [d, blocks.transposed(u), blocks.transposed(v)])
     return _sorted(-d, is_present, d, u, v)
 
 

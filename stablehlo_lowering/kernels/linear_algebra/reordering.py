@@ -42,7 +42,7 @@ def _sort_blocks(edges: Value, *, n: m.Index) -> list[Value]:
         return [leads.maximum(m.outer(m.column(leads, k), m.row(leads, k)))]
 
     (leads,) = m.loop(0, n, through, [ops.select(rows.eq(columns), 1, edges)])
-    block = m.largest(leads * m.transposed(leads) * rows)
+    block = m.largest(leads * blocks.transposed(leads) * rows)
     # Along a path, the last row that leads here never falls, and between blocks their count rises.
     keys = [m.largest(leads * rows), m.total(leads), block]
     difference = columns - rows

@@ -19,8 +19,8 @@ from stablehlo_lowering.ir.complex.planes import flat_types, flatten, part_dtype
 from stablehlo_lowering.ir.dtypes import DType
 from stablehlo_lowering.ir.graph import Graph, Op, Rules, Type, Value, trace
 from stablehlo_lowering.ir.sizes import ceil_power
-from stablehlo_lowering.kernels.linear_algebra.batched import run_batched
-from stablehlo_lowering.kernels.linear_algebra.body import InLanes, OnCores
+from stablehlo_lowering.kernels.linear_algebra.batched import AsOrdinaryOperations
+from stablehlo_lowering.kernels.linear_algebra.body import ON_CHIP, InLanes, OnCores
 from stablehlo_lowering.target import current_target
 
 _SPARE_BYTES = 4096  # Of the buffer, for scalars and alignment.
@@ -50,14 +50,16 @@ class Routine:
     def __call__(self, *operands: Value, **settings: int) -> list[Value]:
         """Operands and results have a leading batch axis."""
         batch, types = operands[0].shape[0], tuple(Type(x.shape[1:], x.dtype) for x in operands)
-        graph, results = _traced(self.function, types, tuple(settings.items()), False)
+        is_in_lanes = batch >= _MANY and self._room(types) >= _FEWEST_LANES
+        graph, results = _traced(self.function, types, tuple(settings.items()), is_in_lanes)
         planes = flatten(operands)
-        if batch >= _MANY and self._room(types) >= _FEWEST_LANES:
+        if is_in_lanes:  # Masks take more room there, so it counts on only half.
             outputs = self._in_lanes(graph, planes, self._room(types) // 2)
         elif self._room(tile_types := self._tile_types(types)):
             outputs = self._on_cores(planes, results, tile_types, settings)
         else:
-            outputs = run_batched(graph, planes, batch)
+            ordinary = AsOrdinaryOperations(batch, is_last=False)
+            outputs = list(map(ordinary.each, ordinary.run(graph, *planes)))
         return unflatten(outputs, results)
 
     def fits(self, dtype: DType, *shapes: tuple[int, ...]) -> bool:
@@ -83,7 +85,6 @@ class Routine:
         return tuple(Type(tuple(shape), x.dtype) for shape, x in zip(shapes, types, strict=True))
 
     def _in_lanes(self, graph: Graph, planes: Sequence[Value], room: int) -> Sequence[Value]:
-        """Is given half the room that there is, since masks take more of it here."""
         batch = planes[0].shape[0]
         results = ops.call_kernel(
             InLanes(graph=graph, batch=batch, room=room),
@@ -100,7 +101,7 @@ class Routine:
         settings: dict[str, int],
     ) -> Sequence[Value]:
         lengths = {name: x for name, x in settings.items() if not isinstance(x, bool)}
-        graph, _ = _traced(self.function, tile_types, tuple(settings.items()), True)
+        graph, _ = _traced(self.function, tile_types, tuple(settings.items()), True, (*lengths,))
         batch, outputs = planes[0].shape[0], flat_types(results)
         split = len(outputs) if self.splits_columns else 0
         return ops.call_kernel(
@@ -127,10 +128,16 @@ def _on_complex(op: Op) -> Value | Sequence[Value] | None:
 
 @functools.lru_cache(maxsize=64)
 def _traced(
-    function: Function, types: tuple[Type, ...], settings: Settings, lengths_vary: bool
+    function: Function,
+    types: tuple[Type, ...],
+    settings: Settings,
+    on_chip: bool,
+    names: tuple[str, ...] = (),
 ) -> tuple[Graph, list[Type]]:
-    """A graph of real arrays, and the types that they stand for. Lengths that vary come first."""
-    names = [name for name, x in settings if lengths_vary and not isinstance(x, bool)]
+    """A graph of real arrays, and the types that they stand for.
+
+    The settings in `names` are left open, as its first parameters.
+    """
     result_types: list[Type] = []
 
     def on_reals(*xs: Value) -> list[Value]:
@@ -140,4 +147,5 @@ def _traced(
         return flatten(results)
 
     parameters = [*[ops.COUNTER] * len(names), *flat_types(types)]
-    return trace(on_reals, parameters, Rules({"*": _on_complex})), result_types
+    rules = Rules({"*": _on_complex}).then(ON_CHIP if on_chip else Rules())
+    return trace(on_reals, parameters, rules), result_types

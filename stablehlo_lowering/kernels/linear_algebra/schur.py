@@ -42,7 +42,7 @@ def _deflated(h: Value, is_stuck: Value) -> Value:
     lowest = ops.select(
         side > (neighbours * eps).maximum(eps**3), m.filled(m.positions(main.size), -1), 0
     )
-    return m.only(m.band(h.shape) >= m.down(lowest, h.shape), h)
+    return m.only(blocks.band(h.shape) >= m.down(lowest, h.shape), h)
 
 
 def _last_block(h: Value) -> tuple[Value, Value]:
@@ -122,7 +122,7 @@ def split_pairs(t: Value, zh: Value) -> list[Value]:
 
     A real one with complex eigenvalues gets an equal diagonal instead.
     """
-    shape, band = t.shape, m.band(t.shape)
+    shape, band = t.shape, blocks.band(t.shape)
     is_second = size(m.diagonal(t, -1)) > 0
     below, above = band.eq(-1) & m.down(is_second, shape), band.eq(1) & m.across(is_second, shape)
     pairs, own = below | above, m.diagonal(t)
@@ -136,7 +136,7 @@ def split_pairs(t: Value, zh: Value) -> list[Value]:
     main = ops.select(is_paired, ops.select(is_second, conjugate(cos), cos), 1)
     side = ops.select(is_second, sin, -conjugate(sin))
     turn = ops.select(band.eq(0), m.down(main, shape), m.only(pairs, m.down(side, shape)))
-    back = conjugate(m.transposed(turn))
+    back = conjugate(blocks.transposed(turn))
     t = m.only(~(below & m.down(splits, shape)), m.product(m.product(back, t), turn))
     values = ops.select(is_paired, ops.select(is_second, second, first), own)
     return [ops.select(band.eq(0), m.down(values, shape), t), m.product(back, zh)]

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.dtypes import DType
 from stablehlo_lowering.ir.graph import Value
+from stablehlo_lowering.kernels.linear_algebra import blocks
 from stablehlo_lowering.kernels.linear_algebra import matrix as m
 from stablehlo_lowering.kernels.linear_algebra.numbers import (
     bits_of,
@@ -46,7 +47,7 @@ def sliver(dtype: DType, *, squares: bool) -> float:
 def ranks(keys: Value, together: Value) -> Value:
     """How many of the keys that each is `together` with sort before it. Ties keep their order."""
     theirs, own = m.across(keys, together.shape), m.down(keys, together.shape)
-    is_before = (theirs < own) | (theirs.eq(own) & (m.band(together.shape) < 0))
+    is_before = (theirs < own) | (theirs.eq(own) & (blocks.band(together.shape) < 0))
     return m.total(ops.convert(together & is_before, keys.dtype), 1)
 
 
@@ -89,7 +90,7 @@ def solve(d: Value, z: Value, rank: Value, together: Value, *, squares: bool) ->
     offset = side * distance
 
     gaps -= m.down(offset, shape)
-    ratios = ops.select(together & m.band(shape).ne(0), gaps / own_gaps, 1)
+    ratios = ops.select(together & blocks.band(shape).ne(0), gaps / own_gaps, 1)
     exact_weights = ops.reduce(ratios, "multiply", [0]) * ops.select(
         is_high, width + offset, offset
     )

@@ -57,7 +57,7 @@ def _cholesky_panel(a: Value, *, n: m.Index) -> list[Value]:
         x = ops.select(place.eq(j), ops.convert(root * (root / root), x.dtype), over(x, root))
         return [a - m.outer(x, conjugate(x)), m.put(factor, 0, j, x)]
 
-    return [m.transposed(m.loop(0, n, step, [a, m.filled(a, 0)])[1])]
+    return [blocks.transposed(m.loop(0, n, step, [a, m.filled(a, 0)])[1])]
 
 
 def _lower_factor(a: Value) -> Value:

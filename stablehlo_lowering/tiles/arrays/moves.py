@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial, reduce
 
 import numpy as np
 
@@ -68,23 +69,39 @@ def lookup(
     """A view that also moves along some axes of `x` by (indices, the most that they can be)."""
     if not x.axes:
         return TileArray(x.lanes, shape)
+    moves = {own: clamped(tiler, *indices[own]) for own in x.axes if own in indices}
+    walked = {walk[0] for walk in steps if walk}
+    for n, own in enumerate(x.axes[: 2 if len(x.axes) == 3 and x.dtype != BOOL else 1]):
+        if own in moves.keys() - walked and not moves[own].axes:  # It picks whole rows.
+            tile = tiler.spread(x, x.axes).tile
+            place = tiler.apply("add", moves.pop(own), starts[own]).integer()
+            picked = (tile.transpose([1, 0, 2]) if n else tile)[place]
+            lanes = Lanes(picked, x.dtype, x.lanes.is_exact)
+            rest = TileArray(lanes, x.shape, x.axes[:n] + x.axes[n + 1 :])
+            if moves:
+                return lookup(tiler, rest, shape, starts, steps, indices)
+            return view(tiler, rest, shape, starts, steps)
     positions = {own: tiler.literal(starts[own], I32, shape) for own in x.axes}
     for axis, walk in enumerate(steps):
         if walk is not None and (own := walk[0]) in x.axes:
-            counted = tiler.count(shape, axis, 0, walk[1])
-            positions[own] = tiler.apply("add", positions[own], counted)
-    for own in indices.keys() & x.axes:
-        index, limit = indices[own]
-        index = tiler.apply("clamp", 0, index, int(min(limit, dtypes.highest(index.dtype))))
-        positions[own] = tiler.apply(
-            "add", positions[own], tiler.apply("convert", index, dtype=I32)
-        )
+            positions[own] = tiler.apply("add", positions[own], tiler.count(shape, axis, walk[1]))
+    for own, move in moves.items():
+        positions[own] = tiler.apply("add", positions[own], move)
     return _take(tiler, x, positions, shape)
+
+
+def clamped(tiler: Tiler, index: TileArray, limit: int) -> TileArray:
+    """An index of any type, as an int32 from 0 to `limit`."""
+    if index.lanes.constant is not None:
+        return tiler.literal(min(max(int(index.lanes.constant), 0), limit), I32, index.shape)
+    index = tiler.apply("clamp", 0, index, int(min(limit, dtypes.highest(index.dtype))))
+    return tiler.apply("convert", index, dtype=I32)
 
 
 def _take(
     tiler: Tiler, x: TileArray, positions: Mapping[int, TileArray], shape: Shape
 ) -> TileArray:
+    """The elements of `x` at positions that lie inside it."""
     lanes = tiler.spread(x, x.axes)
     flat = tiler.literal(0, I32, shape)
     for n, own in enumerate(x.axes):
@@ -94,9 +111,10 @@ def _take(
 
 
 def _shuffled(tiler: Tiler, lanes: Lanes, flat: TileArray) -> TileArray:
-    """Picks lanes by their number in the tile. Numbers outside it give any of them."""
-    size = math.prod(lanes.tile.shape)
-    picks = tiler.spread(flat, flat.axes).tile.maximum(0).minimum(size - 1)
+    """Picks lanes by their number in the tile."""
+    size, picks = math.prod(lanes.tile.shape), tiler.spread(flat, flat.axes).tile
+    if picks.shape != tuple(flat.shape[axis] for axis in flat.axes):  # Spare lanes point anywhere.
+        picks = picks.maximum(0).minimum(size - 1)
 
     def shuffle(tile: Tile) -> Tile:
         if tile.element == "i1":
@@ -107,6 +125,15 @@ def _shuffled(tiler: Tiler, lanes: Lanes, flat: TileArray) -> TileArray:
         return row.shuffle(picks.reshape((math.prod(picks.shape),))).reshape(picks.shape)
 
     return TileArray(lanes.map(shuffle), flat.shape, flat.axes)
+
+
+def copied(tiler: Tiler, x: TileArray) -> TileArray:
+    """See `in_kernel.barrier`. Only a shuffle makes Huawei's compiler forget a vector's stride."""
+    axes = long_axes(x.shape)
+    lanes = tiler.filled(x, axes)
+    if len(axes) == 1:
+        return _shuffled(tiler, lanes, tiler.count(x.shape, axes[0]))
+    return TileArray(lanes.map(Tile.recomputed), x.shape, axes)
 
 
 def reshape(tiler: Tiler, x: TileArray, shape: Shape) -> TileArray:
@@ -128,7 +155,7 @@ def reshape(tiler: Tiler, x: TileArray, shape: Shape) -> TileArray:
 def _flat_positions(tiler: Tiler, shape: Shape) -> TileArray:
     flat = tiler.literal(0, I32, shape)
     for axis in long_axes(shape):
-        flat = tiler.apply("add", flat, tiler.count(shape, axis, 0, math.prod(shape[axis + 1 :])))
+        flat = tiler.apply("add", flat, tiler.count(shape, axis, math.prod(shape[axis + 1 :])))
     return flat
 
 
@@ -136,46 +163,63 @@ def update(
     tiler: Tiler,
     x: TileArray,
     piece: TileArray,
-    starts: Sequence[int | TileArray],
+    starts: Sequence[TileArray],
     strides: Sequence[int],
 ) -> TileArray:
-    """`x` with `piece` written into it, where it must fit. Starts that are arrays are scalars."""
-    axes = long_axes(x.shape)
-    if not axes:
+    """`x` with `piece` written into it, where it must fit. The starts are int32 scalars."""
+    axes, own = long_axes(x.shape), long_axes(piece.shape)
+    cut = [axis for axis in axes if piece.shape[axis] < x.shape[axis]]
+    if not cut:
         return piece
-    fixed = [start for start in starts if isinstance(start, int)]
-    last, own = axes[-1], long_axes(piece.shape)
-    if len(fixed) == len(starts) and set(strides) == {1} and last in own:
-        start, end = fixed[last], fixed[last] + piece.shape[last]
-        if start % tiler.alignment == 0 and (end % tiler.alignment == 0 or end == x.shape[last]):
-            whole, inner = tiler.filled(x, axes), tiler.filled(piece, own)
-            rows = inner.tile.reshape(tiler.tile_shape(piece.shape, axes))
-            tile = with_part(whole.tile, [fixed[axis] for axis in axes], rows)
-            return TileArray(Lanes(tile, x.dtype, whole.is_exact and inner.is_exact), x.shape, axes)
-
-    inside, positions = tiler.literal(True, BOOL, x.shape), {}
-    for axis in axes:
-        at = starts[axis]
-        at = replace(at, shape=x.shape) if isinstance(at, TileArray) else at
-        distance = tiler.apply("subtract", tiler.count(x.shape, axis), at)
-        positions[axis] = position = (
-            distance if strides[axis] == 1 else tiler.apply("divide", distance, strides[axis])
+    last, corner = axes[-1], [starts[axis].lanes.constant for axis in axes]
+    is_box = None not in corner and set(strides) == {1} and last in own
+    if is_box:
+        start, end = corner[-1], corner[-1] + piece.shape[last]
+        is_box = start % tiler.alignment == 0 and (
+            end % tiler.alignment == 0 or end == x.shape[last]
         )
-        if piece.shape[axis] < x.shape[axis]:
-            nearest = tiler.apply("clamp", 0, position, piece.shape[axis] - 1)
-            nearest = tiler.apply("multiply", nearest, strides[axis])
-            hits = tiler.apply("compare", nearest, distance, dtype=BOOL, direction="EQ")
-            inside = tiler.apply("and", inside, hits)
-    placed = (
-        _take(tiler, piece, positions, x.shape) if piece.axes else TileArray(piece.lanes, x.shape)
-    )
-    return tiler.apply("select", inside, placed, x)
+    is_row = cut == [axes[0]] and own == axes[1:] != () and x.dtype != BOOL
+    if not (is_box or is_row):
+        return _update_by_mask(tiler, x, piece, cut, starts, strides)
+    whole, inner = tiler.filled(x, axes), tiler.filled(piece, own)
+    if is_box:
+        rows = inner.tile.reshape(tiler.tile_shape(piece.shape, axes))
+        tile = with_part(whole.tile, list(map(int, corner)), rows)
+    else:
+        tile = whole.tile.updated(starts[axes[0]].integer(), inner.tile)
+    return TileArray(Lanes(tile, x.dtype, whole.is_exact and inner.is_exact), x.shape, axes)
+
+
+def _update_by_mask(
+    tiler: Tiler,
+    x: TileArray,
+    piece: TileArray,
+    cut: Sequence[int],
+    starts: Sequence[TileArray],
+    strides: Sequence[int],
+) -> TileArray:
+    """Along the `cut` axes, the piece is shorter than `x`."""
+    hits, positions = [], {}
+    for axis in cut:
+        places, nearest = tiler.count(x.shape, axis), replace(starts[axis], shape=x.shape)
+        if piece.shape[axis] > 1:
+            places = tiler.apply("subtract", places, nearest)
+            steps = places if strides[axis] == 1 else tiler.apply("divide", places, strides[axis])
+            positions[axis] = tiler.apply("clamp", 0, steps, piece.shape[axis] - 1)
+            nearest = tiler.apply("multiply", positions[axis], strides[axis])
+        hits.append(tiler.apply("compare", places, nearest, dtype=BOOL, direction="EQ"))
+    placed = replace(piece, shape=x.shape)
+    if positions.keys() & piece.axes:
+        positions |= {axis: tiler.count(x.shape, axis) for axis in piece.axes if axis not in cut}
+        placed = _take(tiler, piece, positions, x.shape)
+    return tiler.apply("select", reduce(partial(tiler.apply, "and"), hits), placed, x)
 
 
 def join(tiler: Tiler, pieces: Sequence[TileArray], shape: Shape, axis: int) -> TileArray:
     whole, starts = tiler.literal(0, pieces[0].dtype, shape), [0] * len(shape)
     for piece in pieces:
-        whole = update(tiler, whole, piece, starts, [1] * len(shape))
+        corner = [tiler.literal(x, I32, ()) for x in starts]
+        whole = update(tiler, whole, piece, corner, [1] * len(shape))
         starts[axis] += piece.shape[axis]
     return whole
 

@@ -19,6 +19,8 @@ from stablehlo_lowering.tiles.slices import resized
 Shape = tuple[int, ...]
 Axes = tuple[int, ...]
 
+_NEUTRAL = {"add": 0, "multiply": 1}  # Sums of positions are full of them.
+
 
 @dataclass(frozen=True)
 class TileArray:
@@ -86,7 +88,14 @@ class Tiler:
         own = tuple(shape[n] for n in places)
         own = self.padded(own) if len(own) > 1 else own
         wide = tuple(own[places.index(n)] if n in places else x for n, x in enumerate(shape))
-        return moved(array.lanes, lambda x: resized(resized(x, own).broadcast(wide, places), shape))
+
+        def repeated(tile: Tile) -> Tile:
+            if tile.element == "i1" and tile.shape != shape:
+                # The vendor's own way is through f16, whose rows would be unaligned.
+                return repeated(tile.to("f32")) > 0
+            return resized(resized(tile, own).broadcast(wide, places), shape)
+
+        return moved(array.lanes, repeated)
 
     def filled(self, array: TileArray, axes: Axes) -> Lanes:
         """As `spread`, but a scalar fills the tile."""
@@ -98,11 +107,11 @@ class Tiler:
             elementwise.literal(self.k.writer, np.array(value).astype(dtype)[()]), shape
         )
 
-    def count(self, shape: Shape, axis: int, start: int = 0, step: int = 1) -> TileArray:
-        """start + step * i, where i is the position along the axis."""
+    def count(self, shape: Shape, axis: int, step: int = 1) -> TileArray:
+        """step * i, where i is the position along the axis."""
         if shape[axis] == 1:
-            return self.literal(start, I32, shape)
-        tile = self.k.iota(*self.tile_shape(shape, (axis,))) * step + start
+            return self.literal(0, I32, shape)
+        tile = self.k.iota(*self.tile_shape(shape, (axis,))) * step
         return TileArray(Lanes(tile, I32), shape, (axis,))
 
     def apply(
@@ -114,6 +123,10 @@ class Tiler:
             x if isinstance(x, TileArray) else self.literal(x, typed.dtype, typed.shape)
             for x in operands
         ]
+        if name in _NEUTRAL and typed.dtype == I32:
+            for x, other in (arrays, arrays[::-1]):
+                if other.lanes.constant == _NEUTRAL[name]:
+                    return x
         axes = tuple(sorted({axis for x in arrays for axis in x.axes}))
         lanes = [self.spread(x, axes) for x in arrays]
         result = elementwise.apply(name, lanes, typed.dtype if dtype is None else dtype, attrs)

@@ -94,6 +94,8 @@ class GraphWriter:
                 return self._update(op, *operands)
             case "join":
                 return moves.join(tiler, operands, shape, op["axis"])
+            case "barrier":
+                return moves.copied(tiler, operands[0])
             case "reduction":
                 return tiler.reduce(operands[0], op["kind"], op["axes"])
         return tiler.apply(op.name, *operands, **{**op.attrs, "dtype": dtype})
@@ -101,30 +103,27 @@ class GraphWriter:
     def _update(self, op: Op, x: TileArray, piece: TileArray, *indices: TileArray) -> TileArray:
         if 0 in piece.shape:
             return x
-        tiler, starts = self._tiler, list(op["starts"])
+        tiler = self._tiler
+        starts = [tiler.literal(start, I32, ()) for start in op["starts"]]
         for (axis, limit), index in zip(op["indexed"], indices, strict=True):
-            if index.lanes.constant is not None:
-                starts[axis] = min(max(int(index.lanes.constant), 0), limit)
-            else:
-                starts[axis] = tiler.apply(
-                    "clamp", 0, tiler.apply("convert", index, dtype=I32), limit
-                )
+            starts[axis] = moves.clamped(tiler, index, limit)
         return moves.update(tiler, x, piece, starts, [stride for _, stride in op["steps"]])
 
     def _loop(self, op: Op, operands: Sequence[TileArray]) -> list[TileArray]:
         start, stop, step = _bounds(op, operands)
         carries, captured = operands[3 : 3 + len(op.results)], operands[3 + len(op.results) :]
 
-        def trip(counter: Tile, *tiles: Tile) -> list[Tile]:
-            results = self.run(
-                op.regions[0],
-                [TileArray.index(counter), *map(TileArray.of, tiles, op.results), *captured],
-            )
-            return unshared(list(map(self._carried, results)), counter)
+        def tiles(arrays: Sequence[TileArray], counter: Tile | None = None) -> list[Tile]:
+            whole = list(map(self.tile_of, arrays))
+            return whole if op.attrs.get("needs_no_copies") else unshared(whole, counter)
+
+        def trip(counter: Tile, *carried: Tile) -> list[Tile]:
+            state = [TileArray.index(counter), *map(TileArray.of, carried, op.results)]
+            return tiles(self.run(op.regions[0], [*state, *captured]), counter)
 
         # A carry that started as a slice would make Huawei's compiler pad whatever was sliced.
-        tiles = self._k.loop(start, stop, trip, unshared(list(map(self._carried, carries))), step)
-        return list(map(TileArray.of, tiles, op.results))
+        results = self._k.loop(start, stop, trip, tiles(carries), step)
+        return list(map(TileArray.of, results, op.results))
 
     def _sums(
         self, graph: Graph, op: Op, products: Sequence[Op], operands: Sequence[TileArray]
@@ -146,7 +145,8 @@ class GraphWriter:
         tiles = self._k.sum_of_dots(start, stop, pairs, step, hf32=products[0]["hf32"])
         return list(map(finished, tiles, op.results, operands[3:]))
 
-    def _carried(self, array: TileArray) -> Tile:
+    def tile_of(self, array: TileArray) -> Tile:
+        """The inverse of `TileArray.of`. A mask's lanes are packed, so it becomes numbers."""
         tile = elementwise.exact(self._tiler.filled(array, long_axes(array.shape))).tile
         return tile.to("f32") if tile.element == "i1" and tile.shape else tile
 
@@ -156,6 +156,13 @@ def _bounds(loop: Op, operands: Sequence[TileArray]) -> list[Integer]:
     if isinstance(stop, Tile) and "likely_trips" in loop.attrs:
         stop.likely(loop["likely_trips"] * (step if isinstance(step, int) else 1))
     return bounds
+
+
+def run_on_tiles(k: KernelBuilder, graph: Graph, tiles: Sequence[Tile]) -> list[Tile]:
+    """Writes a graph without loads or stores. A tile lacks only its array's axes of length 1."""
+    writer = GraphWriter(k, graph)
+    arguments = list(map(TileArray.of, tiles, graph.parameters))
+    return list(map(writer.tile_of, writer.run(graph, arguments)))
 
 
 def evaluate(k: KernelBuilder, function: Graph, arguments: Sequence[Lanes]) -> list[Lanes]:
