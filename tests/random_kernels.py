@@ -88,8 +88,8 @@ class Maker:
             return self.scratch[:rows, :columns]
 
         def line(y, axis):
-            """A row or a column, at a place that only the kernel knows, and that may be outside."""
-            return lax.dynamic_index_in_dim(y, self.step * draw.choice([1, 7]), axis)
+            """A row or a column, at a place that only the kernel knows."""
+            return lax.dynamic_index_in_dim(y, self.step % y.shape[axis], axis)
 
         def with_line():
             axis = draw.randrange(2)

@@ -324,6 +324,21 @@ def test_values_move_on_chip(name):
     check(kernel, jax.eval_shape(VALUES[name], x), x)
 
 
+@pytest.mark.parametrize(("n", "dtype"), [(8, np.float32), (11, jnp.bfloat16)])
+def test_rows_of_a_carry_are_read_and_replaced_where_data_says(n, dtype):
+    def kernel(x, places, out):
+        def step(i, a):
+            a = lax.fori_loop(0, places[i] % 3, lambda _, b: b - b[i][None, :], a)
+            row = lax.dynamic_index_in_dim(a, places[i], keepdims=False)
+            return lax.dynamic_update_index_in_dim(a, -row, places[i + 1], 0)
+
+        a = lax.fori_loop(0, 3, step, x[...].T)
+        out[...] = a * lax.dynamic_index_in_dim(a, places[0], keepdims=False)[:, None]
+
+    x = np.sign(normal(n, n)).astype(dtype)
+    check(kernel, x, x, np.int32([1, n + 5, -2, 4]), tolerance=0)
+
+
 @pytest.mark.parametrize("length", [10, 300])
 def test_products_stay_in_range(length):
     def kernel(x, running, total):
