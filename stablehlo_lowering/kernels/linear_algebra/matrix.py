@@ -156,8 +156,9 @@ def loop(
     def on_reals(i: Value, *planes: Value) -> list[Value]:
         return flatten(body(i, *unflatten(planes, types)))
 
-    planes = in_kernel.loop((start, stop, 1), on_reals, flatten(carries), needs_no_copies=True)
-    return unflatten(planes, types)
+    # Bounds that depend on the matrix are taken to lead once along its longest side.
+    marks = {"likely_trips": max(n for x in types for n in x.shape), "needs_no_copies": True}
+    return unflatten(in_kernel.loop((start, stop, 1), on_reals, flatten(carries), **marks), types)
 
 
 def filled(model: Value, number: Operand) -> Value:
