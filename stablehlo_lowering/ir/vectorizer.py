@@ -28,6 +28,10 @@ class Vectorizer:
         """`x`, repeated for each member if it is a shared scalar."""
         return x if x.rank else full((self.count,), x, x.dtype)
 
+    def carried(self, x: Value) -> Value:
+        """The form in which a loop carries `x`, whose members may come to differ."""
+        return self.each(x)
+
     def step(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if op.name == "loop":
             return self._loop(op, *operands)
@@ -89,14 +93,15 @@ class Vectorizer:
     def _loop(
         self, op: Op, start: Value, stop: Value, step: Value, *rest: Value
     ) -> Sequence[Value]:
-        carries, captured = rest[: len(op.results)], rest[len(op.results) :]
+        carries, captured = [*map(self.carried, rest[: len(op.results)])], rest[len(op.results) :]
 
         def trip(*state: Value) -> list[Value]:
-            return list(map(self.each, self.run(op.regions[0], *state, *captured)))
+            results = zip(self.run(op.regions[0], *state, *captured), carries, strict=True)
+            return [self.each(new) if old.rank else new for new, old in results]
 
         start = ops.reduce(start, "minimum", [0]) if start.rank else start
         stop = ops.reduce(stop, "maximum", [0]) if stop.rank else stop
-        return self.loop(op, [start, stop, step], trip, list(map(self.each, carries)))
+        return self.loop(op, [start, stop, step], trip, carries)
 
     def _batch_axis(self, x: Value) -> int:
         return x.rank - 1 if self._is_last else 0

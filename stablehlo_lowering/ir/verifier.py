@@ -200,6 +200,7 @@ _CHECKS: dict[str | Role, Callable[[Op], None]] = {
     "while": _while,
     "repeat": _repeat,
     "scan": _scan,
+    "kernel": _kernel,
     "load": _access,
     "store": _access,
     "loop": _loop,

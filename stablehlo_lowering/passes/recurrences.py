@@ -7,22 +7,20 @@ state stays on the chip, and only what a trip reads from or writes to a stack cr
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.definitions import Role
 from stablehlo_lowering.ir.graph import Graph, Op, Rules, Value, emit, replay, rewrite, transform
 from stablehlo_lowering.ir.regions import every_branch
-from stablehlo_lowering.kernels.recurrences.body import RecurrenceKernel
-from stablehlo_lowering.kernels.recurrences.effort import pays
+from stablehlo_lowering.kernels.recurrences.body import Recurrence
 from stablehlo_lowering.kernels.recurrences.elements import MOST_ELEMENTS, Inseparable
 from stablehlo_lowering.kernels.recurrences.separation import (
-    Planar,
     Separation,
     lane_runs,
     stacks_of,
 )
+from stablehlo_lowering.kernels.recurrences.worth import compiles_in_good_time, is_faster
 from stablehlo_lowering.passes.simplify import SIMPLIFY
 from stablehlo_lowering.passes.speculation import work_at_risk
 from stablehlo_lowering.passes.stacks import covers_its_stack, without_idle_guards
@@ -82,23 +80,29 @@ def _as_kernel(op: Op, operands: Sequence[Value], target: Target) -> Sequence[Va
             invariants.update(inner.results)
             invariant_ops.append(inner)
 
-    for lanes in _lane_counts(body):
-        with suppress(Inseparable):
-            found = Separation(body, invariants, lanes)
-            if len(found.buffers) <= _MOST_ARRAYS and pays(found.recurrence, body, target):
-                break
-    else:
-        return None
-    for inner in invariant_ops:
-        results = replay(inner, [outside[x] for x in inner.operands])
-        outside.update(zip(inner.results, results, strict=True))
     carries = body.parameters[1 : 1 + carried]
     outside.update(zip(carries, operands, strict=False))
-    for stack, update in found.stacks.items():
-        if covers_its_stack(update, body.parameters[0], count):
-            outside[stack] = emit("empty", (), stack.type)
-    finals = _launch(found, outside, carries, count)
-    return [finals.get(x, outside[x]) for x in carries]
+    for lanes in _lane_counts(body):
+        try:
+            found = Separation(body, invariants, lanes)
+        except Inseparable:
+            continue
+        design = Recurrence(found.lane_body, lanes, count)
+        if len(found.buffers) > _MOST_ARRAYS or not compiles_in_good_time(design):
+            continue
+        # Whatever is emitted for a kernel that is not taken has no users, and is dropped.
+        for inner in invariant_ops:
+            results = replay(inner, [outside[x] for x in inner.operands])
+            outside.update(zip(inner.results, results, strict=True))
+        for stack, update in found.stacks.items():
+            if covers_its_stack(update, body.parameters[0], count):
+                outside[stack] = emit("empty", (), stack.type)
+        launch = _launch(found, design, outside)
+        if is_faster(launch, body, count, target):
+            pairs = zip(found.changed, launch.results, strict=True)
+            finals = {x.array: _swapped(result, x.stride, lanes) for x, result in pairs}
+            return [finals.get(x, outside[x]) for x in carries]
+    return None
 
 
 def _lane_counts(body: Graph) -> Iterator[int]:
@@ -111,26 +115,17 @@ def _lane_counts(body: Graph) -> Iterator[int]:
     yield from sorted((n for n in counts if n < _FEWEST_LANES), reverse=True)
 
 
-def _launch(
-    found: Separation,
-    outside: dict[Value, Value],
-    carries: Sequence[Value],
-    count: int,
-) -> dict[Value, Value]:
-    """Gives each carry's last value. All work in place, but for state that every core reads."""
-    lanes = found.recurrence.lanes
-    inputs = [_swapped(outside[x.array], lanes, x.stride) for x in found.buffers]
-    changed: list[Planar] = [x for x in found.buffers if x.array in carries]
-    shared = {x.buffer for x in found.recurrence.state if not x.has_lanes}
-    places = tuple(found.buffers[x] for x in changed)
-    results = ops.call_kernel(
-        RecurrenceKernel(recurrence=found.recurrence, count=count, changed=places),
-        inputs,
-        [x.array.type for x in changed],
-        in_place={result: buffer for result, buffer in enumerate(places) if buffer not in shared},
+def _launch(found: Separation, design: Recurrence, outside: dict[Value, Value]) -> Op:
+    """All carries work in place, but for state that every core reads."""
+    shared = {x.buffer for x in found.state_slots if not x.has_lanes}
+    first, *_ = ops.call_kernel(
+        design,
+        [_swapped(outside[x.array], design.lanes, x.stride) for x in found.buffers],
+        [x.array.type for x in found.changed],
+        in_place={n: x for n, x in enumerate(found.changed.values()) if x not in shared},
     )
-    pairs = zip(changed, results, strict=True)
-    return {x.array: _swapped(result, x.stride, lanes) for x, result in pairs}
+    assert first.op is not None
+    return first.op
 
 
 def _swapped(x: Value, rows: int, columns: int) -> Value:

@@ -14,7 +14,7 @@ from stablehlo_lowering.ir.sizes import bucket
 from stablehlo_lowering.ir.vectorizer import Vectorizer
 from stablehlo_lowering.kernels.linear_algebra import matrix as m
 from stablehlo_lowering.tiles import Buffer, Integer, KernelBuilder
-from stablehlo_lowering.tiles.arrays import run_on_tiles
+from stablehlo_lowering.tiles.arrays import write_graph
 from stablehlo_lowering.tiles.spans import Span, for_each_tile
 
 Shape = tuple[int, ...]
@@ -54,7 +54,7 @@ class OnCores:
                     parameters, buffers, windows, strict=False
                 )
             ]
-            results = run_on_tiles(k, self.graph, [*lengths, *tiles])
+            results = write_graph(k, self.graph, [*lengths, *tiles])
             for position, tile in enumerate(results, len(tiles)):
                 buffers[position].store(tile, *windows[position])
 
@@ -89,7 +89,7 @@ class InLanes:
                 offset, strides, extent = window(shape)
                 tiles.append(buffer.load(offset, shape, strides, extent, pad=0))
             for buffer, tile in zip(
-                buffers[len(tiles) :], run_on_tiles(k, graph, tiles), strict=True
+                buffers[len(tiles) :], write_graph(k, graph, tiles), strict=True
             ):
                 buffer.store(tile, *window(tile.shape))
 

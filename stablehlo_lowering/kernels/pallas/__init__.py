@@ -17,7 +17,7 @@ from stablehlo_lowering.kernels.pallas.grid import trace_core
 from stablehlo_lowering.kernels.pallas.plan import plan_call
 from stablehlo_lowering.target import current_target
 from stablehlo_lowering.tiles import Buffer, KernelBuilder
-from stablehlo_lowering.tiles.arrays import GraphWriter, TileArray
+from stablehlo_lowering.tiles.arrays import write_graph
 
 
 def lower(op: Op) -> Sequence[Value]:
@@ -40,17 +40,13 @@ def lower(op: Op) -> Sequence[Value]:
     for array in sorted(call.written - plan.shared - results.keys() - plan.held.keys()):
         shape, dtype = call.refs[array].type
         results[array] = len(types)
-        if (
-            array in call.inputs
-        ):  # What the kernel writes there must not show in the caller's array.
+        if array in call.inputs:  # What the kernel writes there must not show to the caller.
             in_place[len(types)] = array
         types.append(Type(shape if array in call.inputs else (cores, *shape), dtype))
     buffers = {x: x for x in call.inputs} | {x: len(operands) + n for x, n in results.items()}
 
-    body = trace_core(call, plan, buffers)
-    return ops.call_kernel(_Pallas(body=body, tasks=tasks), operands, types, in_place=in_place)[
-        : len(op.results)
-    ]
+    design = _Pallas(trace_core(call, plan, buffers), tasks)
+    return ops.call_kernel(design, operands, types, in_place=in_place)[: len(op.results)]
 
 
 @dataclass(frozen=True)
@@ -62,6 +58,5 @@ class _Pallas:
     tasks: int
 
     def write(self, k: KernelBuilder, *buffers: Buffer) -> None:
-        cores = [TileArray.index(k.block), TileArray.index(k.blocks)]
-        GraphWriter(k, self.body, buffers).run(self.body, cores)
+        write_graph(k, self.body, [k.block.to("i32"), k.blocks.to("i32")], buffers)
         k.block_count = min(self.tasks, k.cores)

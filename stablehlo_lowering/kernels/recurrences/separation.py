@@ -1,4 +1,4 @@
-"""Writes a loop's body as a function of single elements, which every lane runs by itself."""
+"""Writes a loop as a kernel's graph of single elements, which every lane runs by itself."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stablehlo_lowering.ir import ops
+from stablehlo_lowering.ir import in_kernel, ops
 from stablehlo_lowering.ir.addressing.index import Axis, Index
 from stablehlo_lowering.ir.addressing.strided import Strided, window_of
-from stablehlo_lowering.ir.graph import Graph, Op, Rules, Type, Value, base, emit, full, trace
+from stablehlo_lowering.ir.dtypes import I64
+from stablehlo_lowering.ir.graph import Graph, Op, Rules, Type, Value, base, full, trace
 from stablehlo_lowering.kernels.recurrences.elements import (
     MOST_ELEMENTS,
     Element,
@@ -39,23 +40,16 @@ class Slot(NamedTuple):
     offset: int
     has_lanes: bool
 
-
-class Recurrence(NamedTuple):
-    """`step(trip, *state)` gives the next state, and then a value and a shift for each of `writes`.
-
-    Beside elementwise operations it holds "read", of a `slot` moved on by its operand.
-    """
-
-    lanes: int
-    step: Graph
-    state: tuple[Slot, ...]
-    writes: tuple[Slot, ...]
+    def addresses(self, lane: Value, shift: Value | int = 0) -> in_kernel.Addresses:
+        offset = full((), shift, I64) + self.offset
+        return in_kernel.Addresses(self.buffer, offset, indices=[(lane, 1)] * self.has_lanes)
 
 
 class Separation:
     """Raises `Inseparable` unless each of so many lanes needs only a few elements of its own.
 
     A stack is a carry that the loop only writes to. Any other carry is state.
+    The kernel has `buffers`, and then a result for each of those that are `changed`.
     """
 
     def __init__(self, body: Graph, invariants: set[Value], lanes: int) -> None:
@@ -70,11 +64,11 @@ class Separation:
             else:
                 for index in self._indices(carry):
                     self._state[element(carry, index)] = element(result, index)
-        state = tuple(map(self._slot, self._state))
+        self.state_slots = [*map(self._slot, self._state)]
         self._recipes = self._find_recipes()
-        types = [ops.COUNTER, *(Type((), x.array.dtype) for x in self._state)]
-        step = trace(self._step, types, Rules())
-        self.recurrence = Recurrence(lanes, step, state, tuple(x for x, _, _ in self._writes))
+        carries = body.parameters[1 : 1 + len(body.results)]
+        self.changed = {x: buffer for x, buffer in self.buffers.items() if x.array in carries}
+        self.lane_body = trace(self._run_lane, [Type((), I64), ops.COUNTER], Rules())
 
     def _indices(self, x: Value) -> list[Index]:
         """Of an array's elements. Its lanes are the first run of axes that has as many."""
@@ -141,24 +135,43 @@ class Separation:
         if not all(isinstance(atom, Axis) for atom in x.place.terms):
             raise Inseparable
         slot, shift = self._slot(x, window), shift_of(window, index)
-        scalar = Type((), x.array.dtype)
-        return Recipe(
-            shift.sources, lambda *xs: emit("read", [shift.combine(*xs)], scalar, slot=slot)
-        )
+        return Recipe(shift.sources, lambda *xs: self._load(x, slot, shift.combine(*xs)))
 
-    def _step(self, trip: Value, *state: Value) -> list[Value]:
-        known = dict(zip(self._state, state, strict=True))
-        known[Element(self._body.parameters[0], Index())] = trip
+    def _load(self, x: Element, slot: Slot, shift: Value | int = 0) -> Value:
+        return in_kernel.load(slot.addresses(self._lane, shift), Type((), x.array.dtype))
+
+    def _store(self, value: Value, slot: Slot, shift: Value | int = 0) -> None:
+        result = len(self.buffers) + [*self.changed.values()].index(slot.buffer)
+        in_kernel.store(slot._replace(buffer=result).addresses(self._lane, shift), value)
+
+    def _run_lane(self, lane: Value, count: Value) -> list[Value]:
+        self._lane, known = lane, dict[Element, Value]()
+        made = [x for op in self._body.ops for x in op.results]
 
         def cook(recipe: Recipe) -> Value:
             return recipe.combine(*(known[x] for x in recipe.sources))
 
-        made = (x for op in self._body.ops for x in op.results)
-        for array in (*self._body.parameters, *made):
-            for index, recipe in self._recipes.get(array, {}).items():
-                known[Element(array, index)] = cook(recipe)
-        written = (y for _, x, shift in self._writes for y in (known[x], cook(shift)))
-        return [*(known[x] for x in self._state.values()), *written]
+        def cook_what_is_ready() -> None:
+            for array in (*self._body.parameters, *made):
+                for index, recipe in self._recipes.get(array, {}).items():
+                    x = Element(array, index)
+                    if x not in known and all(source in known for source in recipe.sources):
+                        known[x] = cook(recipe)
+
+        def advance(trip: Value, *state: Value) -> list[Value]:
+            known.update(zip(self._state, state, strict=True))
+            known[Element(self._body.parameters[0], Index())] = trip
+            cook_what_is_ready()
+            for slot, x, shift in self._writes:
+                self._store(known[x], slot, cook(shift))
+            return [known[x] for x in self._state.values()]
+
+        cook_what_is_ready()  # Before the loop, that is what no trip changes.
+        first = list(map(self._load, self._state, self.state_slots))
+        last = in_kernel.loop((0, count, 1), advance, first)
+        for value, slot in zip(last, self.state_slots, strict=True):
+            self._store(value, slot)
+        return []
 
 
 def lane_runs(shape: Sequence[int]) -> dict[int, int]:

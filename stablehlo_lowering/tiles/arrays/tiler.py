@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -70,8 +70,8 @@ def moved(lanes: Lanes, move: Callable[[Tile], Tile]) -> Lanes:
 class Tiler:
     """Computes on arrays. Rows are padded to a multiple of `alignment` lanes, for every type."""
 
-    def __init__(self, k: KernelBuilder, alignment: int) -> None:
-        self.k, self.alignment = k, alignment
+    def __init__(self, k: KernelBuilder, alignment: int, in_use: Integer | None) -> None:
+        self.k, self.alignment, self._in_use = k, alignment, in_use
 
     def padded(self, lengths: Iterable[int]) -> Shape:
         lengths = tuple(lengths)
@@ -129,6 +129,8 @@ class Tiler:
                     return x
         axes = tuple(sorted({axis for x in arrays for axis in x.axes}))
         lanes = [self.spread(x, axes) for x in arrays]
+        if self._in_use is not None and len(axes) == 1:
+            lanes = [replace(x, extent=(self._in_use,)) for x in lanes]
         result = elementwise.apply(name, lanes, typed.dtype if dtype is None else dtype, attrs)
         return TileArray(result, typed.shape, axes if result.tile.shape else ())
 

@@ -23,10 +23,14 @@ from stablehlo_lowering.tiles.loops import unshared
 _LONGEST_LITERAL = 64
 
 
-class GraphWriter:
-    """Writes `graph`, or parts of it. Its loads and stores name the `buffers` by position."""
-
-    def __init__(self, k: KernelBuilder, graph: Graph, buffers: Sequence[Buffer] = ()) -> None:
+class _Writer:
+    def __init__(
+        self,
+        k: KernelBuilder,
+        graph: Graph,
+        buffers: Sequence[Buffer] = (),
+        in_use: Integer | None = None,
+    ) -> None:
         every = list(graph.walk())
         accesses = [op for op in every if "buffer" in op.attrs]
         computed = {x.dtype for op in every for x in op.results} - {BOOL}
@@ -41,7 +45,7 @@ class GraphWriter:
             k.take_turns = True
             counts = Counter(op["buffer"] for op in accesses if op.effect)
             self._revisited = {buffer for buffer, count in counts.items() if count > 1}
-        self._tiler, self._k, self._buffers = Tiler(k, alignment), k, buffers
+        self._tiler, self._k, self._buffers = Tiler(k, alignment, in_use), k, buffers
 
     def run(self, graph: Graph, arguments: Sequence[TileArray]) -> list[TileArray]:
         return interpret(graph, arguments, partial(self._write, graph))
@@ -158,9 +162,19 @@ def _bounds(loop: Op, operands: Sequence[TileArray]) -> list[Integer]:
     return bounds
 
 
-def run_on_tiles(k: KernelBuilder, graph: Graph, tiles: Sequence[Tile]) -> list[Tile]:
-    """Writes a graph without loads or stores. A tile lacks only its array's axes of length 1."""
-    writer = GraphWriter(k, graph)
+def write_graph(
+    k: KernelBuilder,
+    graph: Graph,
+    tiles: Sequence[Tile],
+    buffers: Sequence[Buffer] = (),
+    in_use: Integer | None = None,
+) -> list[Tile]:
+    """Runs the graph on tiles, which have all of their arrays' axes but those of length 1.
+
+    Loads and stores name the `buffers` by position. If only so many lanes of each vector are
+    `in_use`, scalar code skips the rest.
+    """
+    writer = _Writer(k, graph, buffers, in_use)
     arguments = list(map(TileArray.of, tiles, graph.parameters))
     return list(map(writer.tile_of, writer.run(graph, arguments)))
 
@@ -178,7 +192,7 @@ def evaluate(k: KernelBuilder, function: Graph, arguments: Sequence[Lanes]) -> l
             raise op.unsupported("a reducer or comparator may only work on single elements")
         if op.role is not Role.ELEMENTWISE and op.name not in ("view", "reshape", "constant"):
             raise op.unsupported("a reducer or comparator may only hold elementwise operations")
-    results = GraphWriter(k, function).run(function, [TileArray(x, ()) for x in arguments])
+    results = _Writer(k, function).run(function, [TileArray(x, ()) for x in arguments])
     return [x.lanes for x in results]
 
 
@@ -189,7 +203,7 @@ def on_demand(
 
     `argument` gives a parameter's tile. No lane is read as a scalar, which channels would forbid.
     """
-    writer = GraphWriter(k, function)
+    writer = _Writer(k, function)
 
     @cache
     def lanes(x: Value) -> Lanes:
