@@ -320,7 +320,7 @@ def on_host(mask, lengths):
 def fusing_small_arrays():
     with (
         mock.patch.object(attention, "FEWEST_SCORES", 0),
-        mock.patch.object(attention.blocks, "BLOCK_BYTES", 1 << 19),
+        mock.patch.object(attention.blocks, "MOST_SCORE_BYTES", 1 << 19),
         mock.patch.object(attention.blocks, "FEWEST_ROWS", 32),
     ):
         yield

@@ -40,6 +40,7 @@ MAX_BYTES = 1 << 44
 _ENUM = re.compile(r"#\w+<\w+ (\w+)>")
 _STRUCTURES = {
     "#stablehlo.dot<": stablehlo.DotDimensionNumbers,
+    "#stablehlo.dot_algorithm<": stablehlo.DotAlgorithm,
     "#stablehlo.conv<": stablehlo.ConvDimensionNumbers,
     "#stablehlo.gather<": stablehlo.GatherDimensionNumbers,
     "#stablehlo.scatter<": stablehlo.ScatterDimensionNumbers,
@@ -143,6 +144,8 @@ def _number(word: str, dtype: dtypes.DType) -> Any:
 
 
 def _frozen(value: Any) -> Any:
+    if isinstance(value, ir.Type):
+        return str(value)
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 

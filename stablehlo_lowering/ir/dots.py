@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from stablehlo_lowering.ir import ops
 from stablehlo_lowering.ir.graph import Op, Value
 
+_TYPE_NAMES = {"f16": "float16", "bf16": "bfloat16", "tf32": "tensorfloat32"}  # By MLIR's names.
+
 
 def precision_of(op: Op) -> str:
     """The higher of the operands'. An algorithm sets its own."""
@@ -15,11 +17,17 @@ def precision_of(op: Op) -> str:
     return next((name for name in ("HIGHEST", "HIGH") if name in asked), "DEFAULT")
 
 
+def single_pass_type(op: Op) -> str | None:
+    """The type to which its algorithm rounds the factors, if that multiplies them only once."""
+    algorithm = op.attrs.get("algorithm")
+    if algorithm is None or algorithm["num_primitive_operations"] != 1:
+        return None
+    return _TYPE_NAMES.get(algorithm["lhs_precision_type"])
+
+
 def allows_hf32(op: Op) -> bool:
     """HF32 is the chip's TensorFloat-32, which JAX also calls high precision."""
-    algorithm = op.attrs.get("algorithm", "")
-    is_named = "lhs_precision_type = tf32" in algorithm and "primitive_operations = 1" in algorithm
-    return is_named or precision_of(op) == "HIGH"
+    return single_pass_type(op) == "tensorfloat32" or precision_of(op) == "HIGH"
 
 
 def as_matrices(x: Value, batch: Sequence[int], contracted: Sequence[int]) -> Value:

@@ -18,14 +18,19 @@ from stablehlo_lowering.kernels.attention import blocks, scans
 from stablehlo_lowering.kernels.attention.decoding import decoded
 from stablehlo_lowering.kernels.attention.decoding_plan import plan_decoding
 from stablehlo_lowering.kernels.attention.fused import fused
-from stablehlo_lowering.kernels.attention.logits import UnknownFormError
-from stablehlo_lowering.kernels.attention.matching import match
 from stablehlo_lowering.kernels.attention.plan import make_plan
-from stablehlo_lowering.kernels.attention.regions import Region, Users, find_regions
+from stablehlo_lowering.kernels.attention.regions import (
+    Region,
+    UnknownFormError,
+    Users,
+    find_regions,
+)
 from stablehlo_lowering.kernels.attention.scales import with_scales_folded
 from stablehlo_lowering.kernels.attention.sinking import with_masks_sunk
+from stablehlo_lowering.kernels.attention.softmax import read_attention
 from stablehlo_lowering.kernels.attention.substitution import Substitute, substituted
 from stablehlo_lowering.kernels.attention.sweeps import in_sweeps
+from stablehlo_lowering.kernels.attention.terms import Terms, with_terms
 from stablehlo_lowering.kernels.attention.unstacking import with_scores_unstacked
 from stablehlo_lowering.target import Target
 
@@ -36,6 +41,8 @@ FEW_QUERIES = QUERY_TILE // 2
 
 def fuse_attention(graph: Graph, target: Target, remarks: list[str]) -> Graph:
     """Adds a remark for each attention, which says what became of it and why."""
+    if not any(op.name == "exponential" for op in graph.walk()):
+        return graph
     graph = with_masks_sunk(with_scores_unstacked(graph, lambda x: not _why_too_small(x)))
     inner = {
         op: new
@@ -86,23 +93,30 @@ def _why_too_small(region: Region) -> str | None:
 def _fused(
     region: Region, users: Users, stages: Callable[[], Mapping[Value, int]], target: Target
 ) -> tuple[list[Substitute], str]:
-    """The first way of fusing that takes the region, and what to tell the user."""
-    if _has_few_queries(region):
+    """The first plan that takes the region, and what to tell the user."""
+
+    def for_few_queries(terms: Terms) -> tuple[list[Substitute], str]:
         _require("decoding_attention", target)
-        plan = plan_decoding(region, match(region), users, target)
+        plan = plan_decoding(terms, read_attention(terms), users, target)
         return [decoded(plan)], "fused as a decoding kernel"
+
+    def for_many_queries(terms: Terms) -> tuple[list[Substitute], str]:
+        try:
+            _require("flash_attention", target)
+            call = make_plan(terms, with_scales_folded(read_attention(terms), users), users, target)
+        except UnknownFormError as reason:
+            if region.key.size <= QUERY_TILE and blocks.block_rows(region) == region.query.size:
+                raise  # Its scores stay in the L2 cache, and our kernels would mostly be starting.
+            _require("attention_kernels", target)
+            sweeps = in_sweeps(terms, users, stages(), target)
+            return sweeps, f"fused as generated kernels, because {reason}"
+        return list(fused(call)), "fused as FlashAttentionScore"
+
+    if _has_few_queries(region):
+        return with_terms(region, for_few_queries)
     if smallness := _why_too_small(region):
         raise UnknownFormError(smallness)
-    try:
-        _require("flash_attention", target)
-        call = make_plan(region, with_scales_folded(match(region), users), users, target)
-    except UnknownFormError as reason:
-        if region.key.size <= QUERY_TILE and blocks.block_rows(region) == region.query.size:
-            raise  # Its scores stay in the L2 cache, and our kernels would mostly be starting.
-        _require("attention_kernels", target)
-        sweeps = in_sweeps(region, users, stages(), target)
-        return sweeps, f"fused as generated kernels, because {reason}"
-    return list(fused(call)), "fused as FlashAttentionScore"
+    return with_terms(region, for_many_queries)
 
 
 def _require(feature: str, target: Target) -> None:

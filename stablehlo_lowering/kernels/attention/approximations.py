@@ -4,17 +4,29 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from stablehlo_lowering.ir.dtypes import F32
 from stablehlo_lowering.ir.graph import Op, Value
 from stablehlo_lowering.kernels.attention.axes import REDUCE, Labelled, is_view, reduction_of
 from stablehlo_lowering.kernels.attention.masks import as_number
 from stablehlo_lowering.kernels.attention.regions import Region
+from stablehlo_lowering.kernels.attention.terms import InnerProduct, Terms
 
 # A logit then errs by 1e-4 at most, which is less than a weight's rounding to 16 bits.
 _LARGEST_GAIN = 512
 _KEEP_ERRORS = ("convert", "negate", "add", "subtract", "select", "maximum", "minimum")
 
 
-def bears_absolute_error(tanh: Value, region: Region) -> bool:
+def bears_absolute_error(tanh: Value, terms: Terms) -> bool:
+    """Whether the inputs have 16 bits, and the error is harmless in each array of this term."""
+    region, scores = terms.region, terms.leaves[terms.scores]
+    assert isinstance(scores, InnerProduct)
+    members = (Labelled(*x) for x in region.members.items())
+    arrays = (x.value for x in members if x.name == "tanh" and terms.read(x) is tanh)
+    is_narrow = F32 not in (scores.queries.value.dtype, scores.keys.value.dtype)
+    return is_narrow and terms.is_own(tanh) and all(_is_harmless(x, region) for x in arrays)
+
+
+def _is_harmless(tanh: Value, region: Region) -> bool:
     """Whether it goes only into exponents, not much magnified, and into its own derivative."""
     users: dict[Value, list[Op]] = defaultdict(list)
     for op in region.operands:

@@ -10,6 +10,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import ml_dtypes
+
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.definitions import ELEMENTWISE
 from stablehlo_lowering.ir.graph import Op, Value
@@ -54,6 +56,11 @@ class Labelled(NamedTuple):
     def op(self) -> Op:
         assert self.value.op is not None
         return self.value.op
+
+    @property
+    def width(self) -> int:
+        """The length of its axis within a head, or 0 if it has none."""
+        return next((label.size for label in self.labels if label.axis == OTHER), 0)
 
     def axis_of(self, label: Label) -> int | None:
         """The axis that is exactly this label."""
@@ -202,6 +209,9 @@ def source(x: Labelled, *, widenings: bool = False) -> Labelled:
 
 
 def _is_widening(op: Op) -> bool:
+    if op.name == "reduce_precision":  # JAX marks what a checkpoint saves with one that is exact.
+        own = ml_dtypes.finfo(op.result.dtype)
+        return op["exponent_bits"] >= own.nexp and op["mantissa_bits"] >= own.nmant
     if op.name != "convert":
         return False
     old, new = op.operands[0].dtype, op.result.dtype

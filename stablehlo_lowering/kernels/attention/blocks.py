@@ -18,7 +18,7 @@ from stablehlo_lowering.kernels.attention.regions import Region
 from stablehlo_lowering.kernels.attention.substitution import Substitute
 
 # A block's float32 scores should stay in the L2 cache of the smallest chip.
-BLOCK_BYTES = 32 << 20
+MOST_SCORE_BYTES = 32 << 20
 # With fewer, the cube's tiles would be part empty.
 FEWEST_ROWS = 128
 
@@ -28,7 +28,7 @@ def block_rows(region: Region) -> int:
     if not region.has_own_queries:  # Its scores are smaller than its keys.
         return region.query.size
     row_bytes = 4 * region.scores.value.size // region.query.size
-    rows = max(BLOCK_BYTES // row_bytes // FEWEST_ROWS, 1) * FEWEST_ROWS
+    rows = max(MOST_SCORE_BYTES // row_bytes // FEWEST_ROWS, 1) * FEWEST_ROWS
     return min(rows, region.query.size)
 
 

@@ -103,7 +103,7 @@ def _attend(
             widths=plan.widths,
             pitches=plan.pitches,
             scale=plan.attention.logits.scale,
-            cap=plan.attention.logits.cap,
+            cap=plan.attention.cap,
             empty_rows=None if plan.fill is None else "add" if plan.fill.keeps_scores else "select",
             parts=plan.parts,
             is_selective=wanted is not None,

@@ -16,10 +16,11 @@ from stablehlo_lowering.ir.dtypes import DType
 from stablehlo_lowering.ir.sizes import ceil_divide, floor_power, round_up
 from stablehlo_lowering.kernels.attention.axes import OTHER, Label, size_of
 from stablehlo_lowering.kernels.attention.caches import Cache, refined
-from stablehlo_lowering.kernels.attention.logits import Fill, UnknownFormError
-from stablehlo_lowering.kernels.attention.matching import Attention, Role
+from stablehlo_lowering.kernels.attention.logits import Fill
 from stablehlo_lowering.kernels.attention.plan import Labels, operand_dtype
-from stablehlo_lowering.kernels.attention.regions import Region, Users
+from stablehlo_lowering.kernels.attention.regions import Region, UnknownFormError, Users
+from stablehlo_lowering.kernels.attention.softmax import Attention, Role
+from stablehlo_lowering.kernels.attention.terms import Terms
 from stablehlo_lowering.target import Target
 from stablehlo_lowering.target.chips import CUBE_SIDE
 
@@ -99,12 +100,10 @@ class DecodingPlan:
         return tuple(x for x in labels if x in varying)
 
 
-def plan_decoding(
-    region: Region, attention: Attention, users: Users, target: Target
-) -> DecodingPlan:
+def plan_decoding(terms: Terms, attention: Attention, users: Users, target: Target) -> DecodingPlan:
     """Raises `UnknownFormError` if the kernel cannot take this attention, or should not."""
-    (output, *others), logits = attention.outputs, attention.logits
-    if others or output.role is not Role.OUTPUT or output.value is None:
+    region, (output, *others), logits = terms.region, attention.outputs, attention.logits
+    if others or output.is_undivided or output.role is not Role.OUTPUT or output.value is None:
         raise UnknownFormError("it has few queries, and more is wanted than its output")
     if region.key.size < _FEWEST_POSITIONS:
         raise UnknownFormError("it is too small to gain from fusing")
@@ -119,7 +118,7 @@ def plan_decoding(
         raise UnknownFormError("its cache is scaled as it is read")  # Vector code fuses with that.
 
     batch, group = _batch_and_group(region, attention, caches)
-    dtype = operand_dtype(region, attention, users)
+    dtype = operand_dtype(terms, attention, users)
     plan = DecodingPlan(attention, caches, dtype, region.query, region.key, batch, group)
     plan = _with_heads_mixed(_with_fewer_rows(plan))
     return replace(plan, parts=_parts(plan, target.cube_cores))

@@ -24,8 +24,8 @@ from stablehlo_lowering.kernels.attention.axes import (
     size_of,
 )
 from stablehlo_lowering.kernels.attention.masks import Mask
-from stablehlo_lowering.kernels.attention.matching import Output, Role
 from stablehlo_lowering.kernels.attention.plan import OperatorPlan
+from stablehlo_lowering.kernels.attention.softmax import Output, Role
 from stablehlo_lowering.kernels.attention.substitution import Substitute
 
 
@@ -57,7 +57,7 @@ class _Emitter:
     def result(self) -> Labelled:
         plan, output = self._plan, self._output
         if output.role in (Role.ROW_MAX, Role.ROW_SUM):
-            return self._statistic()
+            return self._statistic(output.role)
         if output.role is Role.OUTPUT:
             result = Labelled(self._forward().output, self._outputs)
         else:
@@ -67,6 +67,9 @@ class _Emitter:
             result = dict(zip(roles, gradients, strict=True))[output.role]
         if plan.may_have_empty_rows:
             result = result._replace(value=self._with_empty_rows(*result))
+        if output.is_undivided:
+            sums = arranged(self._statistic(Role.ROW_SUM), result.axes)
+            result = result._replace(value=ops.convert(result.value, F32) * sums)
         if plan.is_unscaled(output):
             return result
         return result._replace(value=ops.convert(result.value, F32) * plan.coefficient(output))
@@ -124,9 +127,9 @@ class _Emitter:
             mixed = own.output
         return library.Forward(row_max, row_sum, mixed)
 
-    def _statistic(self) -> Labelled:
+    def _statistic(self, role: Role) -> Labelled:
         row_max, row_sum = map(_one_copy, self._forward()[:2])
-        if self._output.role is Role.ROW_MAX:
+        if role is Role.ROW_MAX:
             # The operator's maximum may pass over a NaN, which its sum does not.
             is_nan = row_sum.ne(row_sum) & row_max.ne(math.inf)
             rows = ops.select(is_nan, math.nan, row_max)

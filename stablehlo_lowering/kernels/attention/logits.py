@@ -1,4 +1,4 @@
-"""Reads what is done to the scores before the softmax: scaling, a bias and masks."""
+"""Reads the steps from the scores to the softmax: scaling, a bias and masks."""
 
 from __future__ import annotations
 
@@ -9,24 +9,20 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from stablehlo_lowering.ir import dtypes
 from stablehlo_lowering.ir.dtypes import BF16, F16, F32, DType
-from stablehlo_lowering.kernels.attention.axes import Labelled, operands_of, source
-from stablehlo_lowering.kernels.attention.masks import Mask, MaskReader, as_choice, as_number
-from stablehlo_lowering.kernels.attention.regions import Region
-
-FLOATS = (F16, BF16, F32)
+from stablehlo_lowering.ir.graph import Value
+from stablehlo_lowering.ir.patterns import made_by, named
+from stablehlo_lowering.kernels.attention.algebra import FLOATS, number_of
+from stablehlo_lowering.kernels.attention.axes import Labelled
+from stablehlo_lowering.kernels.attention.masks import Mask
+from stablehlo_lowering.kernels.attention.regions import UnknownFormError
+from stablehlo_lowering.kernels.attention.terms import SMALLEST_FILL, Terms
 
 # A fill this low hides its keys. It is -1e9 as bfloat16 rounds it.
 _HIDING = float(BF16.type(-1e9))
-# A scale may shrink such a fill to this, which is about half of float16's lowest number.
-_STILL_HIDING = -3e4
 # The scores' scale must leave float32 most of its range.
 _LARGEST_SCALE = 2.0**64
-
-
-class UnknownFormError(Exception):
-    """A way of fusing cannot compute this attention. The message tells the user why."""
+_ADDED_MASK = named("shown").select(0, made_by("constant").named("fill"))
 
 
 class Fill(NamedTuple):
@@ -40,14 +36,15 @@ class Fill(NamedTuple):
     added_in: DType | None = None
 
     @staticmethod
-    def of(value: float, array: Labelled, added_in: DType | None = None) -> Fill:
-        lowest = float(ml_dtypes.finfo(_float_type(array)).min)
+    def of(value: float, dtype: DType, added_in: DType | None = None) -> Fill:
+        lowest = float(ml_dtypes.finfo(dtype).min)
         return Fill(value, value <= max(_HIDING, lowest), added_in)
 
     def changed_to(self, value: float, dtype: DType) -> Fill:
         with np.errstate(over="ignore"):
             value = float(F32.type(value).astype(dtype))
-        return self._replace(value=value, hides=value <= (_STILL_HIDING if self.hides else _HIDING))
+        limit = -SMALLEST_FILL if self.hides else _HIDING  # A scale may shrink a fill that hides.
+        return self._replace(value=value, hides=value <= limit)
 
     @property
     def keeps_scores(self) -> bool:
@@ -65,16 +62,17 @@ class Fill(NamedTuple):
 class Logits:
     """`scale * scores + bias_scale * bias` where the mask shows a key, and a fill elsewhere.
 
-    With a `cap`, the first term is `cap * tanh(scale * scores)`. They are `rounded` if the program
-    has held the scores in 16 bits, and `rounded_with_bias` if it did so after adding the bias.
+    `scores` is the term before these steps: the product itself, or any function of it. The logits
+    are `rounded` if the program has held them in 16 bits, and `rounded_with_bias` if it did so
+    after adding the bias.
     """
 
+    scores: Value
     scale: float = 1.0
     bias: Labelled | None = None
     bias_scale: float = 0.0
     mask: Mask = Mask()  # noqa: RUF009
     fills: frozenset[Fill] = frozenset()
-    cap: float | None = None
     rounded: bool = False
     rounded_with_bias: bool = False
 
@@ -87,89 +85,58 @@ class Logits:
         return any(fill.value != -math.inf for fill in self.fills)
 
     def scaled(self, factor: float) -> Logits:
-        total = factor * (self.scale if self.cap is None else self.cap)
-        if not 1 / _LARGEST_SCALE < total < _LARGEST_SCALE:
+        if not 1 / _LARGEST_SCALE < (scale := self.scale * factor) < _LARGEST_SCALE:
             raise UnknownFormError("its scale is negative, huge or tiny")
         fills = frozenset(fill.changed_to(fill.value * factor, F32) for fill in self.fills)
-        rest = replace(self, bias_scale=self.bias_scale * factor, fills=fills)
-        return replace(rest, scale=total) if self.cap is None else replace(rest, cap=total)
+        return replace(self, scale=scale, bias_scale=self.bias_scale * factor, fills=fills)
 
     def masked(self, mask: Mask, fill: Fill) -> Logits:
         return replace(self, mask=self.mask & mask, fills=self.fills | {fill})
 
     def held_in(self, dtype: DType) -> Logits:
-        if dtype == F32:
+        if dtype not in (F16, BF16):
             return self
         fills = frozenset(fill.changed_to(fill.value, dtype) for fill in self.fills)
         return replace(self, fills=fills, rounded=True, rounded_with_bias=self.bias is not None)
 
 
-def read_logits(x: Labelled, region: Region, *, any_scores: bool = False) -> Logits:
-    """With `any_scores`, whatever else is done to the scores counts as a part of them."""
-    x = source(x)
-    logits = Logits() if x.value is region.scores.value else _last_step(x, region, any_scores)
-    if logits is None:
-        if not any_scores or _has_fill(x, region):
-            raise UnknownFormError(f"its scores go through `{x.name}` before the softmax")
-        logits = Logits()
-    return logits.held_in(_float_type(x, widenings=False))
+def read_logits(x: Value, terms: Terms) -> Logits:
+    return (_last_step(x, terms) or Logits(x)).held_in(x.dtype)
 
 
-def _last_step(x: Labelled, region: Region, any_scores: bool) -> Logits | None:
-    others = operands_of(x) or []
-    inside = [i for i, operand in enumerate(others) if operand.value in region.members]
-    if len(inside) != 1 or x.value.dtype not in FLOATS:
+def _last_step(x: Value, terms: Terms) -> Logits | None:
+    others = list(x.op.operands) if x.op and x.dtype in FLOATS else []
+    own = [place for place, operand in enumerate(others) if terms.is_own(operand)]
+    if x.op is None or len(own) != 1:
         return None
-    (place,) = inside
-    logits = read_logits(others.pop(place), region, any_scores=any_scores)
-    reader = MaskReader(region.query, region.key)
-    number = as_number(others[-1]) if others else None
-    match x.name, place:
+    inner = others.pop(own[0])
+    number = number_of(others[-1]) if others else None
+    match x.op.name, own[0]:
         case "convert", _:
-            return logits
+            return read_logits(inner, terms)
+        case ("add", _) | ("subtract", 0) if number == 0:
+            return read_logits(inner, terms)
         case "multiply", _ if number is not None:
-            return logits.scaled(number)
+            return read_logits(inner, terms).scaled(number)
         case "divide", 0 if number:
-            return logits.scaled(1 / number)
-        case "tanh", _ if not any_scores and len(region.outputs) == 1:
-            is_plain = logits == Logits(logits.scale, rounded=logits.rounded)
-            return replace(logits, cap=1.0) if is_plain else None
-        case "select", 1 | 2 if number is not None:
-            mask = reader.read(others[0], negated=place == 2)
-            return logits.masked(mask, Fill.of(number, others[-1]))
+            return read_logits(inner, terms).scaled(1 / number)
+        case "select", 1 if number is not None and (mask := terms.mask_of(others[0])):
+            return read_logits(inner, terms).masked(mask, Fill.of(number, others[1].dtype))
         case ("add", _) | ("subtract", 0):
-            return _biased(logits, others[0], 1 if x.name == "add" else -1, reader)
+            sign = 1 if x.op.name == "add" else -1
+            return _biased(read_logits(inner, terms), others[0], sign, x.dtype, terms)
     return None
 
 
-def _biased(logits: Logits, bias: Labelled, sign: int, reader: MaskReader) -> Logits:
-    choice, dtype = as_choice(bias), bias.value.dtype
-    if choice is not None and choice.flag is not None:
-        off, on = (sign * float(value) for value in choice.values)
-        fill, mask = Fill.of(off + on, bias, dtype), reader.read(choice.flag, negated=off == 0)
+def _biased(logits: Logits, bias: Value, sign: int, dtype: DType, terms: Terms) -> Logits:
+    if (added := _ADDED_MASK.match(terms.opened(bias))) and (mask := terms.mask_of(added["shown"])):
+        fill = Fill.of(sign * (number_of(added["fill"]) or 0), bias.dtype, added_in=dtype)
         # float16's lowest number is too small to stand for a mask in a row that has no other keys.
-        is_enough = fill.value <= _HIDING or mask.leaves_no_row_empty(reader.query, reader.key)
-        if 0 in (off, on) and fill.hides and is_enough:
+        has_keys = mask.leaves_no_row_empty(terms.region.query, terms.region.key)
+        if fill.hides and (fill.value <= _HIDING or has_keys):
             # Fills add up, so after an earlier mask there are several.
             sums = {fill.changed_to(fill.value + x.value, dtype) for x in logits.fills}
             return replace(logits, fills=logits.fills | sums).masked(mask, fill)
     if logits.bias is not None:
         raise UnknownFormError("it has two biases")
-    return replace(logits, bias=source(bias, widenings=True), bias_scale=sign)
-
-
-def _has_fill(x: Labelled, region: Region) -> bool:
-    """Whether a mask is among the steps to `x`. It may hide all that a later one shows."""
-    steps = [x]
-    for step in steps:
-        for operand in region.operands[step.op] if step.value is not region.scores.value else ():
-            if operand.value in region.members:
-                steps += [] if operand in steps else [operand]
-            elif (choice := as_choice(operand)) and float(choice.values.min()) <= _STILL_HIDING:
-                return True
-    return False
-
-
-def _float_type(x: Labelled, *, widenings: bool = True) -> DType:
-    dtype = source(x, widenings=widenings).value.dtype
-    return dtype if dtypes.is_float(dtype) else F32
+    return replace(logits, bias=terms.arrays[bias], bias_scale=sign)

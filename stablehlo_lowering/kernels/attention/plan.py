@@ -9,13 +9,15 @@ from dataclasses import dataclass, replace
 from stablehlo_lowering.ir import dtypes
 from stablehlo_lowering.ir.definitions import ELEMENTWISE
 from stablehlo_lowering.kernels.attention import library
+from stablehlo_lowering.kernels.attention.algebra import FLOATS
 from stablehlo_lowering.kernels.attention.axes import OTHER, Axes, Label, Labelled, size_of
-from stablehlo_lowering.kernels.attention.blocks import BLOCK_BYTES
-from stablehlo_lowering.kernels.attention.logits import FLOATS, Fill, Logits, UnknownFormError
+from stablehlo_lowering.kernels.attention.blocks import MOST_SCORE_BYTES
+from stablehlo_lowering.kernels.attention.logits import Fill, Logits
 from stablehlo_lowering.kernels.attention.masks import Condition, Mask
-from stablehlo_lowering.kernels.attention.matching import SCORE_GRADIENTS, Attention, Output, Role
 from stablehlo_lowering.kernels.attention.precision import factor_dtype, kept_dtype
-from stablehlo_lowering.kernels.attention.regions import Region, Users
+from stablehlo_lowering.kernels.attention.regions import Region, UnknownFormError, Users
+from stablehlo_lowering.kernels.attention.softmax import SCORE_GRADIENTS, Attention, Output, Role
+from stablehlo_lowering.kernels.attention.terms import Terms
 from stablehlo_lowering.target import Target
 
 Labels = tuple[Label, ...]
@@ -103,10 +105,10 @@ class OperatorPlan:
         return math.isclose(self.coefficient(output), 1, rel_tol=1e-6)
 
 
-def make_plan(region: Region, attention: Attention, users: Users, target: Target) -> OperatorPlan:
+def make_plan(terms: Terms, attention: Attention, users: Users, target: Target) -> OperatorPlan:
     """Raises `UnknownFormError` if the operator cannot take this attention, or should not."""
-    logits, dtype = attention.logits, operand_dtype(region, attention, users)
-    if logits.cap is not None:
+    region, logits, dtype = terms.region, attention.logits, operand_dtype(terms, attention, users)
+    if attention.cap is not None:
         raise UnknownFormError("its scores go through `tanh` before the softmax")
     if not logits.fills_hide:
         raise UnknownFormError("its mask fills in a number above -1e9")
@@ -185,7 +187,7 @@ def _layout(region: Region, attention: Attention) -> OperatorAxes:
     return OperatorAxes(name, batch, tuple(key_heads), tuple(group), region.query, region.key)
 
 
-def operand_dtype(region: Region, attention: Attention, users: Users) -> dtypes.DType:
+def operand_dtype(terms: Terms, attention: Attention, users: Users) -> dtypes.DType:
     """The operator rounds the weights to its type, so that is float32 unless the program does."""
     arrays = [attention.query, attention.key]
     for output in attention.outputs:
@@ -193,7 +195,7 @@ def operand_dtype(region: Region, attention: Attention, users: Users) -> dtypes.
     found = {x.value.dtype for x in arrays}
     if not found <= set(FLOATS):
         raise UnknownFormError("its type is not float16, bfloat16 or float32")
-    found |= {factor_dtype(x, region, users) for x in region.ends}
+    found |= {factor_dtype(x, terms, users) for x in terms.region.ends}
     return found.pop() if len(found) == 1 else dtypes.F32
 
 
@@ -228,10 +230,10 @@ def _check_mask(plan: OperatorPlan, target: Target) -> None:
         return
     axes, plane = plan.mask_axes, {plan.layout.query, plan.layout.key}
     is_shared = len(axes) == 2 or not axes[1]
-    most = target.memory_bytes * MASK_SHARE if is_shared else BLOCK_BYTES
+    most = target.memory_bytes * MASK_SHARE if is_shared else MOST_SCORE_BYTES
     if not any(plane <= set(x.array.labels) for x in plan.mask.conditions):
         # Padding takes the program next to no memory, so ours must stay linear in the length.
-        most = min(most, max(BLOCK_BYTES, _PADDING_SHARE * plan.attention.query.value.bytes))
+        most = min(most, max(MOST_SCORE_BYTES, _PADDING_SHARE * plan.attention.query.value.bytes))
     if math.prod(map(size_of, axes)) > most:
         raise UnknownFormError("its mask would take too much memory")
     if not library.reads_rows_of(plan.layout.key.size):
@@ -250,17 +252,15 @@ def _check_bias(plan: OperatorPlan) -> None:
     axes = plan.layout.bias_axes(set(bias.labels))
     size = math.prod(map(size_of, axes))
     is_in_memory = size == bias.value.size and bias.name not in ELEMENTWISE
-    if axes[2] and size * plan.dtype.itemsize > BLOCK_BYTES and not is_in_memory:
+    if axes[2] and size * plan.dtype.itemsize > MOST_SCORE_BYTES and not is_in_memory:
         raise UnknownFormError("its bias would take too much memory")
     if axes[2] and not library.reads_rows_of(plan.layout.key.size * plan.dtype.itemsize):
         raise UnknownFormError("its bias's rows are long, and no multiple of 32 bytes")
 
 
 def _check_precision(plan: OperatorPlan, region: Region, users: Users) -> None:
-    attention = plan.attention
-    if attention.shares_statistics and attention.logits.rounded:
-        raise UnknownFormError("it keeps the statistics of scores that it has rounded")
+    outputs = plan.attention.outputs
     if plan.dtype != dtypes.F32 and any(kept_dtype(x, users) != plan.dtype for x in region.ends):
         raise UnknownFormError("it keeps a result in a wider type than its operands")
-    if plan.dtype == dtypes.F16 and not all(map(plan.is_unscaled, attention.outputs)):
+    if plan.dtype == dtypes.F16 and any(x.is_undivided or not plan.is_unscaled(x) for x in outputs):
         raise UnknownFormError("it scales its weights, which float16 has no room for")

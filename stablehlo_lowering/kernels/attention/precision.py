@@ -4,47 +4,33 @@ from __future__ import annotations
 
 import math
 
-from stablehlo_lowering.ir.dtypes import BF16, F16, F32, DType
+from stablehlo_lowering.ir.dots import precision_of, single_pass_type
+from stablehlo_lowering.ir.dtypes import BF16, F32, DType
 from stablehlo_lowering.ir.graph import Op
+from stablehlo_lowering.kernels.attention.algebra import ancestors
 from stablehlo_lowering.kernels.attention.axes import (
-    DOT,
     Labelled,
     is_view,
     label_through,
     operands_of,
-    source,
 )
 from stablehlo_lowering.kernels.attention.masks import as_number
-from stablehlo_lowering.kernels.attention.regions import Region, Users
+from stablehlo_lowering.kernels.attention.regions import Users
+from stablehlo_lowering.kernels.attention.terms import InnerProduct, Terms
 
-_ALGORITHMS = {BF16: "lhs_precision_type = bf16", F16: "lhs_precision_type = f16"}
 
-
-def factor_dtype(product: Labelled, region: Region, users: Users) -> DType:
+def factor_dtype(product: Labelled, terms: Terms, users: Users) -> DType:
     """The type in which a product of scores and a matrix may take its factors."""
-    factors = [source(x, widenings=True) for x in region.operands[product.op]]
-    scores, matrix = sorted(factors, key=lambda x: not {region.query, region.key} <= {*x.labels})
-    dtype, attributes = matrix.value.dtype, product.op.attrs
-    if dtype == F32 or scores.value.dtype == dtype:
+    _, term, matrix = terms.reductions[product]
+    assert isinstance(matrix, Labelled)
+    dtype = matrix.value.dtype
+    if dtype in (F32, term.dtype) or single_pass_type(product.op) == dtype.name:
         return dtype
-    if "algorithm" in attributes:
-        is_named = _ALGORITHMS.get(dtype, "none") in attributes["algorithm"]
-        return dtype if is_named and "primitive_operations = 1" in attributes["algorithm"] else F32
     # As for any product, the default precision lets the gradient of the scores be bfloat16.
-    is_default = set(attributes.get("precision_config", ())) <= {"DEFAULT"}
-    may_round = is_default and dtype == BF16 and _is_gradient(scores, region)
+    products = (x for x in ancestors(term) if isinstance(terms.leaves.get(x), InnerProduct))
+    is_gradient = any(x is not terms.scores for x in products)
+    may_round = is_gradient and dtype == BF16 and precision_of(product.op) == "DEFAULT"
     return dtype if may_round and kept_dtype(product, users) == BF16 else F32
-
-
-def _is_gradient(x: Labelled, region: Region) -> bool:
-    """Whether a second product goes into it, as the gradient of the weights does."""
-    steps = [x]
-    for step in steps:
-        if step.name == DOT and step.value is not region.scores.value:
-            return True
-        inputs = (y for y in operands_of(step) or () if {region.query, region.key} <= {*y.labels})
-        steps += [y for y in inputs if y not in steps]
-    return False
 
 
 def kept_dtype(x: Labelled, users: Users) -> DType:

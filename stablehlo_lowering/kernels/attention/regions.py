@@ -7,6 +7,7 @@ sums that drop one of those axes, and in members that something else uses.
 
 from __future__ import annotations
 
+import heapq
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -27,7 +28,11 @@ from stablehlo_lowering.kernels.attention.axes import (
 )
 
 _SEARCH = 64  # Values looked at between a softmax and its product.
-_SCALINGS = ("multiply", "divide", "select", "convert")
+_SCALINGS = ("multiply", "divide", "select", "convert", "reduce_precision")
+
+
+class UnknownFormError(Exception):
+    """A way of fusing cannot compute this attention. The message tells the user why."""
 
 
 class Users(defaultdict[Value, list[Op | None]]):
@@ -35,6 +40,7 @@ class Users(defaultdict[Value, list[Op | None]]):
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(list)
+        self.places = {op: place for place, op in enumerate(graph.ops)}
         for op in graph.ops:
             for x in op.operands:
                 self[x].append(op)
@@ -58,7 +64,24 @@ class Region:
         return [*self.ends, *self.escapes]
 
     def is_score_like(self, x: Labelled) -> bool:
+        """Whether the queries and the keys each have an axis to themselves."""
         return x.axis_of(self.query) is not None and x.axis_of(self.key) is not None
+
+    def spans(self, x: Labelled) -> bool:
+        """Whether it has one number for each query and key, on whichever axes."""
+        labels = x.labels
+        return self.query in labels and self.key in labels and all(y.axis != OTHER for y in labels)
+
+    def across(self, label: Label) -> Label:
+        """The keys for the queries, and the queries for the keys."""
+        return self.key if label == self.query else self.query
+
+    def has_labels_of(self, x: Labelled) -> bool:
+        return set(x.labels) <= set(self.scores.labels)
+
+    def is_row(self, x: Labelled) -> bool:
+        """Whether it has just one number for each row of the scores."""
+        return set(x.labels) == set(self.scores.labels) - {self.key}
 
     def __str__(self) -> str:
         queries = self.query.size if self.has_own_queries else 1
@@ -74,7 +97,7 @@ def find_regions(graph: Graph, users: Users) -> Iterator[Region]:
             continue
         region = _start(op.result, users)
         if region is not None and region.scores.op not in taken:
-            _grow(region, graph, taken)
+            _grow(region, graph, users, taken)
             if op.result in region.members:
                 _trim(region, users)
                 taken.update(region.operands)
@@ -132,14 +155,15 @@ def _around_product(scores: Labelled, key_axis: int) -> Region | None:
     return Region(scores, max(rows, key=lambda x: x.size), key, bool(own)) if rows else None
 
 
-def _grow(region: Region, graph: Graph, taken: set[Op]) -> None:
+def _grow(region: Region, graph: Graph, users: Users, taken: set[Op]) -> None:
     scores, members = region.scores, region.members
     members[scores.value] = scores.axes
     region.operands[scores.op] = operands_of(scores) or []
-    for op in graph.ops:
-        if op in taken or not any(x in members for x in op.operands):
-            continue
-        if (labelled := label_through(op, members)) is None:
+    # The users of members are visited in the graph's order, so each comes after all its operands.
+    waiting = sorted(users.places[op] for op in users[scores.value] if op)
+    while waiting:
+        op = graph.ops[heapq.heappop(waiting)]
+        if op in taken or op in region.operands or not (labelled := label_through(op, members)):
             continue
         *operands, result = labelled
         if op.name == "view":
@@ -150,6 +174,8 @@ def _grow(region: Region, graph: Graph, taken: set[Op]) -> None:
         is_row = op.name != DOT and result.axis_of(region.query) is not None
         if region.is_score_like(result) or (is_row and result.value.size <= operands[0].value.size):
             members[result.value] = result.axes
+            for user in filter(None, users[result.value]):
+                heapq.heappush(waiting, users.places[user])
         elif reads_scores and op.name in (DOT, REDUCE):
             region.ends.append(result)
         else:

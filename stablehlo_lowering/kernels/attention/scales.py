@@ -8,9 +8,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from stablehlo_lowering.kernels.attention.axes import is_view, source
-from stablehlo_lowering.kernels.attention.matching import Attention, Output, Role
 from stablehlo_lowering.kernels.attention.precision import as_scaling, sole_user
 from stablehlo_lowering.kernels.attention.regions import Users
+from stablehlo_lowering.kernels.attention.softmax import Attention, Output, Role
 
 # The usual scale is one over the root of a head's width. Others may be what keeps scores in range.
 _SMALLEST_SCALE = 1 / 32

@@ -22,6 +22,8 @@ _DEPTH = 32
 
 def with_masks_sunk(graph: Graph) -> Graph:
     """Sinks them by one level: past this graph's barriers, and into its loops."""
+    if not any(op.name in ("while", _BARRIER) for op in graph.ops):
+        return graph
     sunk = _sunk_into_loops(graph)
     ingredients = _ingredients(graph, sunk)
     if not sunk and not any(x.made_by(_BARRIER) for x in ingredients):

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from stablehlo_lowering.ir.sizes import ceil_divide, floor_power, round_up
 from stablehlo_lowering.kernels.attention.sweep import SHORTEST_STEP
+from stablehlo_lowering.target.chips import CubeCore
 
 _SCORES = 64 * 256  # In a tile. Its halves leave the vector cores room for six of their size.
-_SUMS = 128 * 128  # What the cube's accumulator holds beside such a tile.
 _ONLINE_SUMS = 64 * 128  # What the vector cores hold.
-_FACTOR_BYTES = 448 << 10  # Of the cube's operand buffer.
+_FACTOR_SHARE = 7 / 8  # Of the cube's buffer for factors. The vendor compiler needs the rest.
 _MOST_ROWS, _FEWEST_ROWS, _LONGEST_STEP = 128, 32, 256
 
 
@@ -19,6 +19,7 @@ def choose_tile(
     swept: int,
     product_bytes: Sequence[int],
     matrices: Sequence[tuple[int, int]],
+    cube: CubeCore,
     *,
     is_online: bool,
 ) -> tuple[int, int]:
@@ -27,12 +28,13 @@ def choose_tile(
     """
     widths = sum(width for width, _ in matrices)
     most = _MOST_ROWS if matrices and not is_online else _MOST_ROWS // 2
-    room = (_ONLINE_SUMS if is_online else _SUMS) // max(widths, 1)
+    sums = _ONLINE_SUMS if is_online else cube.sum_bytes // 4 - _SCORES  # Beside a tile, in f32.
+    room = sums // max(widths, 1)
     rows = floor_power(min(most, max(room, _FEWEST_ROWS), kept, swept))
 
-    resident = rows * sum(product_bytes)
+    free = int(cube.factor_bytes * _FACTOR_SHARE) - rows * sum(product_bytes)
     streamed = sum(product_bytes) + sum((width + rows) * size for width, size in matrices)
-    longest = min(_SCORES // rows, _LONGEST_STEP, (_FACTOR_BYTES - resident) // streamed)
+    longest = min(_SCORES // rows, _LONGEST_STEP, free // streamed)
     steps = max(ceil_divide(swept, max(longest // SHORTEST_STEP, 1) * SHORTEST_STEP), 2)
     return rows, round_up(ceil_divide(swept, steps), SHORTEST_STEP)
 

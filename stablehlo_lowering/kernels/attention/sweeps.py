@@ -9,44 +9,36 @@ from collections.abc import Mapping, Sequence
 from stablehlo_lowering.ir import ops
 from stablehlo_lowering.ir.addressing.domain import row_major_strides
 from stablehlo_lowering.ir.definitions import ELEMENTWISE
-from stablehlo_lowering.ir.dtypes import BOOL, F32, DType
-from stablehlo_lowering.ir.graph import Graph, Type, Value, full, trace
+from stablehlo_lowering.ir.dtypes import F16, F32, DType
+from stablehlo_lowering.ir.graph import Graph, Rules, Type, Value, full, rewrite
 from stablehlo_lowering.kernels.attention import ranges
 from stablehlo_lowering.kernels.attention import sweep as ir
+from stablehlo_lowering.kernels.attention.algebra import FLOATS, Factors, ancestors
 from stablehlo_lowering.kernels.attention.axes import (
     OTHER,
     Axes,
     Label,
     Labelled,
     arranged,
-    operands_of,
     size_of,
-    source,
 )
-from stablehlo_lowering.kernels.attention.blocks import BLOCK_BYTES
-from stablehlo_lowering.kernels.attention.factoring import ancestors, copier, ungated, vanishing
-from stablehlo_lowering.kernels.attention.logits import Logits, UnknownFormError, read_logits
+from stablehlo_lowering.kernels.attention.blocks import MOST_SCORE_BYTES
+from stablehlo_lowering.kernels.attention.hiding import Hiding
+from stablehlo_lowering.kernels.attention.lowering import Input, Lowering, Scaled
 from stablehlo_lowering.kernels.attention.masks import Mask
 from stablehlo_lowering.kernels.attention.plan import MASK_SHARE
 from stablehlo_lowering.kernels.attention.reductions import (
     Group,
-    Reduction,
     Result,
-    gate_of,
+    Total,
     grouped,
     read_results,
 )
-from stablehlo_lowering.kernels.attention.regions import Region, Users
+from stablehlo_lowering.kernels.attention.regions import UnknownFormError, Users
 from stablehlo_lowering.kernels.attention.substitution import Substitute
 from stablehlo_lowering.kernels.attention.sweep_body import SweepKernel
 from stablehlo_lowering.kernels.attention.sweep_sizes import choose_tile, likely_steps
-from stablehlo_lowering.kernels.attention.terms import (
-    Array,
-    Position,
-    ProductLeaf,
-    TermReader,
-    is_shift,
-)
+from stablehlo_lowering.kernels.attention.terms import InnerProduct, Terms
 from stablehlo_lowering.target import Target
 from stablehlo_lowering.target.chips import CUBE_SIDE
 from stablehlo_lowering.tiles.channels import CHANNEL_DEPTH
@@ -54,159 +46,132 @@ from stablehlo_lowering.tiles.channels import CHANNEL_DEPTH
 _WIDEST_HEAD = 256
 _LONGEST = 1 << 24  # Positions are floats.
 # Beyond these, a kernel's tiles would be tiny.
-_MOST_MEMBERS, _MOST_OPERATIONS, _MOST_PRODUCTS = 200, 120, 4
+_MOST_OPERATIONS, _MOST_PRODUCTS = 120, 4
 
 
 def in_sweeps(
-    region: Region, users: Users, stages: Mapping[Value, int], target: Target
+    terms: Terms, users: Users, stages: Mapping[Value, int], target: Target
 ) -> list[Substitute]:
     """Raises `UnknownFormError` if the kernel cannot take the region."""
-    shorter, longer = sorted((region.query.size, region.key.size))
-    if shorter <= ir.SHORTEST_STEP or longer >= _LONGEST or len(region.members) > _MOST_MEMBERS:
-        raise UnknownFormError("it is too short, too long or too intricate for one kernel")
-    substitutes: list[Substitute] = []
-
-    def plan() -> list[Value]:
-        reader = TermReader(region)
-        results = read_results(region, users, reader)
-        hiding = _Hiding(region, reader)
-        launch = functools.cache(lambda group: _Launch(group, region, reader, hiding, target))
-        groups = grouped(results, region, reader, stages)
-        substitutes.extend(_substitute(x, launch(groups[x.reduction])) for x in results)
-        return []
-
-    trace(plan, [])  # Terms are values of this graph, which shares the equal ones.
-    return substitutes
+    shorter, longer = sorted((terms.region.query.size, terms.region.key.size))
+    if shorter <= ir.SHORTEST_STEP or longer >= _LONGEST:
+        raise UnknownFormError("it is too short or too long for one kernel")
+    results, hiding = read_results(terms, users), Hiding(terms)
+    groups = grouped(results, terms, stages)
+    launch = functools.cache(lambda group: _Launch(group, terms, hiding, target))
+    return [_substitute(x, launch(groups[x.total])) for x in results]
 
 
 def _substitute(result: Result, launch: _Launch) -> Substitute:
     def emit(values: Mapping[Value, Value]) -> list[Value]:
-        total, axes = launch.emit(values)[result.reduction]
-        value = total
+        value, axes = launch.emit(values)[result.total]
         for factor in result.factors:
-            value *= arranged(_floats(factor, values), axes)
-        value = value if result.scale == 1 else value * result.scale
+            value *= arranged(_emit_input(factor, values), axes)
+        value = Scaled(value, result.scale * launch.scales[result.total]).emit()
         value = launch.gated(Labelled(value, axes), result.gate, values)
-        wanted = result.array
+        wanted, kind = result.array, "maximum" if result.total.reduction.by == "maximum" else "add"
         if dropped := [i for i, (label,) in enumerate(axes) if label not in wanted.labels]:
-            value = ops.reduce(value, result.kind, dropped)
+            value = ops.reduce(value, kind, dropped)
         axes = tuple(x for x in axes if x[0] in wanted.labels)
         return [ops.convert(arranged(Labelled(value, axes), wanted.axes), wanted.value.dtype)]
 
-    arrays = [x.array for x in result.factors] + [x.array for x in result.gate.conditions]
-    needs = [x.value for x in (*launch.arrays, *arrays)]
+    arrays = [x for factor in result.factors for x in factor.arrays]
+    needs = [x.value for x in (*launch.arrays, *arrays, *(x.array for x in result.gate.conditions))]
     return Substitute(needs, [result.array.value], emit, result.array.op.location)
 
 
-def _floats(leaf: Array, values: Mapping[Value, Value]) -> Labelled:
-    value = ops.convert(values[leaf.array.value], F32)
-    return Labelled(1 / value if leaf.is_inverted else value, leaf.array.axes)
+def _emit_input(x: Input, values: Mapping[Value, Value]) -> Labelled:
+    if isinstance(x.source, Label):
+        return Labelled(ops.iota([x.source.size], 0, x.dtype), ((x.source,),))
+    (array,) = x.arrays
+    value = ops.convert(values[array.value], x.dtype)
+    return Labelled(1 / value if x.is_inverted else value, array.axes)
 
 
-class _Hiding:
-    """The mask of the region's softmax, and the terms that it makes nothing of."""
-
-    def __init__(self, region: Region, reader: TermReader) -> None:
-        found: dict[Labelled, tuple[Labelled, Logits]] = {}
-        for x in (Labelled(*member) for member in region.members.items()):
-            if x.name == "exponential" and reader.spans_scores(x):
-                logits = _unshifted(region.operands[x.op][0], region)
-                found[x] = logits, _masked(logits, region)
-        forms = (form for _, form in found.values())
-        self.logits = next((x for x in forms if x.mask != Mask()), Logits())
-        alike = {x: logits for x, (logits, form) in found.items() if form == self.logits}
-        self._logits = {reader.exact(x) for x in alike.values()}
-        self._vanishes = vanishing({reader.read(x).value for x in alike}, self._logits)
-        self.masks = [x for x, mask in reader.masks.items() if self.logits.mask.implies(mask)]
-
-    def hides(self, x: Reduction) -> bool:
-        return x.term in self._logits if x.by == "maximum" else self._vanishes(x.term)
+def _lowered(total: Total, lowering: Lowering) -> Scaled:
+    """The term of a total, less any scale that can be applied after the sweep."""
+    if total.reduction.by == "maximum":
+        return Scaled(lowering.exact(total.reduction.term))
+    term = lowering.scaled(total.reduction.term)
+    return Scaled(term.emit()) if total.dtype == F16 else term
 
 
-def _unshifted(x: Labelled, region: Region) -> Labelled:
-    inner = source(x, widenings=True)
-    if inner.name == "subtract" and is_shift((operands := operands_of(inner) or [])[1], region):
-        return _unshifted(operands[0], region)
-    return x
-
-
-def _masked(x: Labelled, region: Region) -> Logits:
-    try:
-        logits = read_logits(x, region, any_scores=True)
-    except UnknownFormError:
-        return Logits()
-    is_known = all(set(y.labels) <= set(region.scores.labels) for y in ranges.arrays_of(logits))
-    return logits if is_known and logits.fills_hide else Logits()
+def _graph_of(parameters: Sequence[Value], results: Sequence[Value]) -> Graph:
+    steps = tuple(x.op for x in ancestors(*results) if x.op)
+    return rewrite(Graph(tuple(parameters), steps, tuple(results)), Rules())
 
 
 class _Launch:
-    def __init__(
-        self, group: Group, region: Region, reader: TermReader, hiding: _Hiding, target: Target
-    ) -> None:
+    def __init__(self, group: Group, terms: Terms, hiding: Hiding, target: Target) -> None:
+        region, reductions = terms.region, [x.reduction for x in group.totals]
         self._group, self._region, self._target = group, region, target
-        self._kept = group.reductions[0].kept
-        self._swept = region.key if self._kept == region.query else region.query
+        self._kept, self._swept = reductions[0].kept, region.across(reductions[0].kept)
         self._outer = tuple(x for x in region.scores.labels if x not in (region.query, region.key))
-        self._logits, self._skips = hiding.logits, all(map(hiding.hides, group.reductions))
-
+        self._logits, self._skips = hiding.logits, all(map(hiding.hides, reductions))
         self._gates = {
-            x: gate_of(ungated(x.term)[0], reader) or Mask()
-            for x in (group.reductions[1:] if group.shift is not None else ())
+            x: terms.mask_of(*Factors.of(x.reduction.term).gates) or Mask()
+            for x in (group.totals[1:] if group.shift else ())
         }
-
-        terms = [x.term for x in group.reductions]
-        used = ancestors(*terms)
-        self._inputs = {
-            x: y for x, y in reader.leaves.items() if x in used and x is not group.shift
-        }
-        self._terms = self._graph(terms, [])
-        masks = [x for x in hiding.masks if x in used]
-        self._unmasked_terms = self._graph(terms, masks) if masks else self._terms
-        self._matrices = {x: x.by for x in group.reductions if isinstance(x.by, Labelled)}
-        self._products = [x for x in self._inputs.values() if isinstance(x, ProductLeaf)]
-        self._check(reader)
+        self._matrices = {x: by for x in group.totals if isinstance(by := x.reduction.by, Labelled)}
+        self._lower(terms)
+        self._products = [x.source for x in self._inputs if isinstance(x.source, InnerProduct)]
+        self._check()
         self._rows, self._step = choose_tile(
             self._kept.size,
             self._swept.size,
-            [_width(x.keys) * x.dtype.itemsize for x in self._products],
-            [(_width(by), x.dtype.itemsize) for x, by in self._matrices.items()],
+            [x.width * x.dtype.itemsize for x in self._products],
+            [(by.width, x.dtype.itemsize) for x, by in self._matrices.items()],
+            target.chip.cube,
             is_online=group.shift is not None,
         )
 
+    def _lower(self, terms: Terms) -> None:
+        """Makes the graphs for any tile and for one that needs no mask, and finds their inputs."""
+        totals, shift = self._group
+        inputs: dict[Input, Value] = {}
+        lowerings = (Lowering(terms, inputs, shown) for shown in (Mask(), self._logits.mask))
+        masked, unmasked = ([_lowered(x, lowering) for x in totals] for lowering in lowerings)
+        self.scales = {total: x.scale for total, x in zip(totals, masked, strict=True)}
+        results = [x.value for x in masked]
+        plain = [
+            Scaled(x.value, x.scale / y.scale).emit() for x, y in zip(unmasked, masked, strict=True)
+        ]
+
+        maximum, used = (
+            inputs.pop(Input(shift)) if shift else Value(Type((), F32)),
+            ancestors(*results),
+        )
+        self._inputs = [x for x, value in inputs.items() if value in used]
+        parameters = [*(inputs[x] for x in self._inputs), maximum]
+        self._terms = _graph_of(parameters, results)
+        self._unmasked_terms = self._terms if plain == results else _graph_of(parameters, plain)
+
     @property
     def arrays(self) -> list[Labelled]:
-        leaves = [x.array for x in self._inputs.values() if isinstance(x, Array)]
-        factors = [x for product in self._products for x in product]
+        inputs = [array for x in self._inputs for array in x.arrays]
         masks = [x.array for gate in self._gates.values() for x in gate.conditions]
-        masks += ranges.arrays_of(self._logits)
-        return [*leaves, *factors, *self._matrices.values(), *masks]
+        return [*inputs, *self._matrices.values(), *masks, *ranges.arrays_of(self._logits)]
 
-    def _graph(self, terms: Sequence[Value], true: Sequence[Value]) -> Graph:
-        leaves = [*self._inputs, self._group.shift or Value(Type((), F32))]
-
-        def copy(*parameters: Value) -> list[Value]:
-            given = dict(zip(leaves, parameters, strict=True))
-            return [*map(copier(given | dict.fromkeys(true, full((), True, BOOL))), terms)]
-
-        return trace(copy, [x.type for x in leaves])
-
-    def _check(self, reader: TermReader) -> None:
+    def _check(self) -> None:
+        region = self._region
         if len(self._terms.ops) > _MOST_OPERATIONS or not 0 < len(self._products) <= _MOST_PRODUCTS:
             raise UnknownFormError("it is too intricate for one kernel")
-        for x in self.arrays:
-            if _width(x) > _WIDEST_HEAD:
+        factors = [x for product in self._products for x in (product.queries, product.keys)]
+        for x in (*factors, *self._matrices.values()):
+            outer = {label for label in x.labels if label.axis != OTHER}
+            if len(x.labels) != len(outer) + 1 or not outer <= set(region.scores.labels):
+                raise UnknownFormError("its heads are not vectors")
+            if (region.query in outer) == (region.key in outer) or x.value.dtype not in FLOATS:
+                raise UnknownFormError("it multiplies other than floats along the queries or keys")
+            if x.width > _WIDEST_HEAD:
                 raise UnknownFormError(f"its heads are wider than {_WIDEST_HEAD}")
-        for leaf in self._inputs.values():
-            if isinstance(leaf, Array) and leaf.array.name in ELEMENTWISE:
-                size, is_shared = (
-                    leaf.array.value.bytes,
-                    len(leaf.array.labels) < len(reader.labels),
-                )
-                most = self._target.memory_bytes * MASK_SHARE if is_shared else BLOCK_BYTES
-                if reader.spans_scores(leaf.array) and size > most:
-                    raise UnknownFormError("its mask, bias or dropout would take too much memory")
+        for x in (y for given in self._inputs for y in given.arrays if y.name in ELEMENTWISE):
+            is_shared = len(x.labels) < len(region.scores.labels)
+            most = self._target.memory_bytes * MASK_SHARE if is_shared else MOST_SCORE_BYTES
+            if region.spans(x) and x.value.bytes > most:
+                raise UnknownFormError("its mask, bias or dropout would take too much memory")
 
-    def emit(self, values: Mapping[Value, Value]) -> dict[Reduction, Labelled]:
+    def emit(self, values: Mapping[Value, Value]) -> dict[Total, Labelled]:
         """Equal launches merge as they are traced, so each result may call this."""
         kept, rows = self._kept, self._rows
         table = ranges.emit_ranges(self._logits, self._region, values, kept, rows, self._skips)
@@ -219,17 +184,16 @@ class _Launch:
             return self._strides(x.labels, [label.size for label in x.labels])
 
         inputs: list[ir.SweptProduct | ir.Strides] = []
-        for term, leaf in self._inputs.items():
-            if isinstance(leaf, ProductLeaf):
-                factors = leaf if kept == self._region.query else leaf[::-1]
-                inputs.append(
-                    ir.SweptProduct(*(add(self._in_rows(x, values, leaf.dtype)) for x in factors))
-                )
+        for given in self._inputs:
+            if isinstance(product := given.source, InnerProduct):
+                factors = given.arrays if kept == self._region.query else given.arrays[::-1]
+                pair = (add(self._in_rows(x, values, product.dtype)) for x in factors)
+                inputs.append(ir.SweptProduct(*pair))
             else:
-                inputs.append(add(self._input(leaf, term.dtype, values)))
+                inputs.append(add(self._in_lanes(_emit_input(given, values))))
         reductions = tuple(
-            x.by if isinstance(x.by, str) else add(self._in_rows(x.by, values, x.dtype))
-            for x in self._group.reductions
+            by if isinstance(by := x.reduction.by, str) else add(self._in_rows(by, values, x.dtype))
+            for x in self._group.totals
         )
         sweep = ir.Sweep(
             outer=tuple(x.size for x in self._outer),
@@ -254,10 +218,8 @@ class _Launch:
             size = CUBE_SIDE * _WIDEST_HEAD
             operands += (full((size,), 0, x.dtype) for x in self._matrices)
         results = ops.call_kernel(SweepKernel(sweep=sweep), operands, types)
-        totals = {
-            x: self._total(x, y) for x, y in zip(self._group.reductions, results, strict=False)
-        }
-        peak = totals[self._group.reductions[0]]
+        totals = {x: self._total(x, y) for x, y in zip(self._group.totals, results, strict=False)}
+        peak = totals[self._group.totals[0]]
         for x, gate in self._gates.items():
             # The kernel gives 0 where the maximum is minus infinity, and the program gives NaN.
             total, axes = totals[x]
@@ -289,16 +251,8 @@ class _Launch:
         width = next((x.size for x in labels if x.axis == OTHER), 0)
         return ir.Strides(outer, strides.get(self._kept, 0), strides.get(self._swept, 0), width)
 
-    def _input(
-        self, leaf: Array | Position, dtype: DType, values: Mapping[Value, Value]
-    ) -> Labelled:
-        """With the swept axis last, or if it lacks that, the kept one."""
-        if isinstance(leaf, Position):
-            x = Labelled(ops.iota([leaf.label.size], 0, dtype), ((leaf.label,),))
-        elif dtype == F32:
-            x = _floats(leaf, values)
-        else:
-            x = leaf.array._replace(value=values[leaf.array.value])
+    def _in_lanes(self, x: Labelled) -> Labelled:
+        """An input with the swept axis last, or if it lacks that, the kept one."""
         last = [label for label in (self._kept, self._swept) if label in x.labels] or [self._kept]
         axes = tuple((label,) for label in (*(y for y in x.labels if y not in last), *last))
         return Labelled(arranged(x, axes), axes)
@@ -306,22 +260,20 @@ class _Launch:
     def _in_rows(self, x: Labelled, values: Mapping[Value, Value], dtype: DType) -> Labelled:
         """A matrix whose tiles are contiguous, since each is read many times, and whole blocks."""
         along = self._kept if self._kept in x.labels else self._swept
-        rows, width = [(y,) for y in (*self._outer, along) if y in x.labels], _width(x)
+        rows, width = [(y,) for y in (*self._outer, along) if y in x.labels], x.width
         value = arranged(x._replace(value=values[x.value]), (*rows, (Label(OTHER, width),)))
         zeros = [0] * len(rows)
         value = ops.pad(ops.convert(value, dtype), 0, [*zeros, 0], [*zeros, -width % CUBE_SIDE])
         return Labelled(value, (*rows, (Label(OTHER, value.shape[-1]),)))
 
     def _scratch(self, sweep: ir.Sweep) -> list[Type]:
-        tiles = [
-            (self._step, x.dtype) for x, y in self._inputs.items() if isinstance(y, ProductLeaf)
-        ]
+        tiles = [(self._step, x.dtype) for x in self._inputs if isinstance(x.source, InnerProduct)]
         tiles += [(self._step, x.dtype) for x in self._matrices]
         tiles += [(x.width, F32) for x in sweep.matrices if sweep.is_online]
         rows = self._target.cube_cores * CHANNEL_DEPTH * self._rows
         return [Type((rows, width), dtype) for width, dtype in tiles]
 
-    def _total(self, reduction: Reduction, result: Value) -> Labelled:
+    def _total(self, total: Total, result: Value) -> Labelled:
         """Drops the rows that the last tile repeats, and the columns that pad a head."""
         length, stored = self._kept.size, result.shape[1]
         labels = [*self._outer, self._kept]
@@ -329,11 +281,7 @@ class _Launch:
             whole = stored - self._rows
             parts = (0, whole), (stored - (length - whole), stored)
             result = ops.concatenate([ops.slice_axis(result, 1, *x) for x in parts], 1)
-        if isinstance(reduction.by, Labelled):
-            labels.append(Label(OTHER, _width(reduction.by)))
+        if total in self._matrices:
+            labels.append(Label(OTHER, self._matrices[total].width))
             result = ops.slice_axis(result, 2, 0, labels[-1].size)
         return Labelled(ops.reshape(result, [x.size for x in labels]), tuple((x,) for x in labels))
-
-
-def _width(x: Labelled) -> int:
-    return next((label.size for label in x.labels if label.axis == OTHER), 0)

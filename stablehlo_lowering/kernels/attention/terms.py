@@ -1,7 +1,14 @@
-"""Reads the arithmetic on a region's scores as *terms*: what a kernel computes for each score.
+"""Reads a region once, as *terms*: what the program computes for each score.
 
-A term is a scalar `Value` of the graph that is being traced, made from *leaves*. Floats are f32
-throughout, as in the vendor's operator, except where a later pass must see the very same logit.
+A term is a scalar `Value` of the graph that is being traced, so equal terms are the same object.
+Transposes, reshapes, broadcasts and widenings leave no trace in it: its type is the one in which
+the program holds it, and an operand may be narrower than its user. Its *leaves* are
+
+- an `InnerProduct`, such as the scores themselves;
+- a `Mask`, which is true where it shows a key;
+- any other array, such as a bias or a row's maximum, as a `Labelled`.
+
+Every plan starts from these terms, and from the `Reduction`s of them.
 """
 
 from __future__ import annotations
@@ -9,310 +16,234 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
 
-from stablehlo_lowering.ir import dtypes, ops
+from stablehlo_lowering.ir import ops
 from stablehlo_lowering.ir.definitions import ELEMENTWISE
-from stablehlo_lowering.ir.dtypes import BOOL, F32, I32, DType
-from stablehlo_lowering.ir.graph import Type, Value, emit, full
-from stablehlo_lowering.kernels.attention.approximations import bears_absolute_error
+from stablehlo_lowering.ir.dtypes import BOOL, F32, DType
+from stablehlo_lowering.ir.graph import Type, Value, emit, full, trace
+from stablehlo_lowering.kernels.attention.algebra import FLOATS, ancestors, number_of, unrounded
 from stablehlo_lowering.kernels.attention.axes import (
     DOT,
     OTHER,
+    REDUCE,
     Label,
     Labelled,
     operands_of,
+    reduction_of,
     source,
 )
-from stablehlo_lowering.kernels.attention.logits import FLOATS, UnknownFormError
 from stablehlo_lowering.kernels.attention.masks import Mask, MaskReader, as_choice, as_number
-from stablehlo_lowering.kernels.attention.regions import Region
+from stablehlo_lowering.kernels.attention.regions import Region, UnknownFormError
 
-# The operations that never need the scalar unit, which a kernel with channels cannot use on tiles.
-_ON_NUMBERS = {
-    "add",
-    "subtract",
-    "multiply",
-    "negate",
-    "abs",
-    "sign",
-    "maximum",
-    "minimum",
-    "clamp",
-}
-_ON_NUMBERS |= {"compare", "select", "convert", "and", "or", "xor", "not"}
-_ON_FLOATS = {"divide", "power", "sqrt", "rsqrt", "floor", "ceil", "is_finite", "tanh", "erf"}
-_ON_FLOATS |= {"exponential", "exponential_minus_one", "log", "log_plus_one", "logistic"}
-_ON_FLOATS |= {"exp2", "log2", "round_nearest_even", "round_nearest_afz"}
-_MOST_INLINED = 24  # Operations of a mask or a bias. A longer one is computed once, and stored.
+T = TypeVar("T")
+
+# A fill must be at least this large to hide a key. It is about half of float16's largest number.
+SMALLEST_FILL = 3e4
+_MOST_MEMBERS = 200
+_ARITHMETIC = ("add", "subtract", "multiply", "divide", "negate", "convert", "select")
+_STEPS_FROM_A_PRODUCT = 8
 
 
-class Array(NamedTuple):
-    """A leaf that is read from memory: it varies along the queries, the keys, or both."""
-
-    array: Labelled
-    is_inverted: bool = False
-
-
-class Position(NamedTuple):
-    label: Label
-    dtype: DType
-
-
-class ProductLeaf(NamedTuple):
-    """A leaf that the cube computes, from a matrix along the queries and one along the keys."""
+class InnerProduct(NamedTuple):
+    """Each row of a matrix along the queries, times each row of one along the keys."""
 
     queries: Labelled
     keys: Labelled
+    width: int
 
     @property
     def dtype(self) -> DType:
-        """In which the cube multiplies."""
+        """The type in which the cube multiplies."""
         return self.keys.value.dtype if self.keys.value.dtype == self.queries.value.dtype else F32
 
 
-Leaf = Array | Position | ProductLeaf
+Leaf = InnerProduct | Mask | Labelled
 
 
-class Scaled(NamedTuple):
-    """`scale * value`. Constant factors wait here, so that several cost one multiplication."""
+class Reduction(NamedTuple):
+    """Reduces a term along the axis that is not `kept`, by a kind such as "add" or by a matrix."""
 
-    value: Value
-    scale: float = 1.0
-
-    def emit(self) -> Value:
-        return self.value if self.scale == 1 else self.value * self.scale
+    kept: Label
+    term: Value
+    by: str | Labelled
 
 
-def number_of(term: Value) -> float | None:
-    return None if (known := ops.splat_value(term)) is None else float(known)
+class Shifted(NamedTuple):
+    """The parts of exp(logits - shift), where the shift is one number for each row."""
+
+    logits: Value
+    shift: Value
+    maximum: Labelled | None  # The reduction that gives the shift, if it is the logits' maximum.
 
 
-def matrix(x: Labelled, region: Region) -> Labelled:
-    """A factor of a product, as it lies in memory."""
-    x = source(x, widenings=True)
-    outer = {label for label in x.labels if label.axis != OTHER}
-    if len(x.labels) != len(outer) + 1 or not outer <= set(region.scores.labels):
-        raise UnknownFormError("its heads are not vectors")
-    if (region.query in outer) == (region.key in outer) or x.value.dtype not in FLOATS:
-        raise UnknownFormError("it multiplies other than floats along the queries or the keys")
-    return x
+def with_terms(region: Region, plan: Callable[[Terms], T]) -> T:
+    """Calls `plan` while the graph that holds the region's terms is being traced."""
+    results: list[T] = []
+
+    def run() -> list[Value]:
+        results.append(plan(Terms(region)))
+        return []
+
+    trace(run, [])
+    return results[0]
 
 
-class TermReader:
+class Terms:
     def __init__(self, region: Region) -> None:
-        self._region = region
-        self._masks = MaskReader(region.query, region.key)
-        self._read: dict[Labelled, Scaled] = {}
-        self._values: dict[Leaf, Value] = {}
-        self.labels = region.scores.labels
+        members = [Labelled(*x) for x in region.members.items()]
+        if not all(region.has_labels_of(x) for x in members if region.key in x.labels):
+            raise UnknownFormError("its scores are split or repeated along other axes")
+        if any(x.name == REDUCE and region.spans(x) for x in map(source, members)):
+            raise UnknownFormError("its bias has a gradient")
+        if len(members) > _MOST_MEMBERS:
+            raise UnknownFormError("it is too intricate for one kernel")
+        self.region = region
         self.leaves: dict[Value, Leaf] = {}
-        self.masks: dict[Value, Mask] = {}  # The parts of masks, each as a term.
-        self.gates: dict[Value, Mask] = {}  # Whole masks that the scores have no part in.
-        self._is_narrow = all(
-            matrix(x, region).value.dtype != F32 for x in region.operands[region.scores.op]
-        )
+        self.arrays: dict[Value, Labelled] = {}  # The first that was read as each term.
+        self._terms: dict[Labelled, Value] = {}
+        self._leaf_terms: dict[tuple[Leaf, DType], Value] = {}
 
-    def spans_scores(self, x: Labelled) -> bool:
-        return {self._region.query, self._region.key} <= set(x.labels)
+        self.scores = self.read(region.scores)
+        if not isinstance(self.leaves[self.scores], InnerProduct):
+            raise UnknownFormError("its heads are not vectors")
+        # The members are in running order, so no recursion is deep.
+        terms = dict.fromkeys(self.read(x) for x in members if region.spans(x))
+        self.exponentials = [x for x in terms if x.made_by("exponential")]
+        results = {x.op: x for x in (*members, *region.ends) if not region.spans(x)}
+        self.reductions = {
+            results[op]: self._reduction(results[op], operands)
+            for op, operands in region.operands.items()
+            if op.name in (DOT, REDUCE) and op in results and any(map(region.spans, operands))
+        }
 
-    def read(self, x: Labelled) -> Scaled:
-        x = source(x)
-        if x not in self._read:
-            if not _is_simple(x.value.dtype):
-                raise UnknownFormError(f"its scores meet {x.value.dtype}")
-            if not set(x.labels) <= set(self._region.scores.labels):
-                raise UnknownFormError("its scores are split or repeated along other axes")
-            self._read[x] = self._derived(x)
-        return self._read[x]
+    def read(self, x: Labelled) -> Value:
+        x = source(x, widenings=True)
+        if x not in self._terms:
+            self._terms[x] = self._derived(x)
+            self.arrays.setdefault(self._terms[x], x)
+        return self._terms[x]
 
-    def exact(self, x: Labelled) -> Value:
-        """Rounded to its type. A row's maximum is stored so, and must equal one of its logits."""
-        term, dtype = self.read(x).emit(), source(x, widenings=True).value.dtype
-        if (
-            term.dtype != F32
-            or term.made_by("constant")
-            or isinstance(self.leaves.get(term), Array)
-        ):
-            return term
-        return ops.convert(ops.convert(term, dtype), F32)
+    def opened(self, term: Value) -> Value:
+        """The elementwise operation behind a leaf that is an array, and any other term as it is."""
+        x = self.leaves.get(term)
+        return self._operation(x) if isinstance(x, Labelled) and x.name in ELEMENTWISE else term
+
+    def mask_of(self, *flags: Value) -> Mask | None:
+        """The mask that shows a key where all the flags are true, unless the scores have a part."""
+        whole = Mask()
+        for x in ancestors(*flags):
+            if isinstance(leaf := self.leaves.get(x), Mask):
+                whole &= leaf
+            elif not x.made_by("and"):
+                return None
+        return whole
+
+    def is_own(self, term: Value) -> bool:
+        """Whether the scores go into it."""
+        arrays = (self.arrays[x] for x in ancestors(term) if x.op is None and x in self.arrays)
+        return any(x.value in self.region.members for x in arrays)
+
+    def is_shift(self, term: Value) -> bool:
+        """Whether it is one number for each row of scores, as their maximum is."""
+        x, region = self.leaves.get(term), self.region
+        return isinstance(x, Labelled) and region.query in x.labels and region.key not in x.labels
+
+    def shifted(self, term: Value) -> Shifted | None:
+        op = term.made_by("exponential")
+        if op is None or (difference := unrounded(op.operands[0]).made_by("subtract")) is None:
+            return None
+        logits, shift = difference.operands
+        if self.region.key in self.arrays[shift].labels:
+            return None
+        maximum, maximised = self.maximum_behind(self.arrays[shift]) or (None, None)
+        return Shifted(logits, shift, maximum if maximised is logits else None)
+
+    def maximum_behind(self, x: Labelled) -> tuple[Labelled, Value] | None:
+        """The reduction that gives `x`, and the term of which `x` is the maximum, if it is one."""
+        x = source(x, widenings=True)
+        if reduction := self.reductions.get(x):
+            return (x, reduction.term) if reduction.by == "maximum" else None
+        if x.name not in ("maximum", "convert") or x.value.dtype not in FLOATS:
+            return None
+        # JAX takes one more maximum, with minus infinity.
+        rest = [y for y in operands_of(x) or [] if as_number(y) != -math.inf]
+        found = self.maximum_behind(rest[0]) if len(rest) == 1 else None
+        if found and x.name == "convert":
+            return found[0], ops.convert(found[1], x.value.dtype)
+        return found
+
+    def _reduction(self, x: Labelled, operands: list[Labelled]) -> Reduction:
+        region = self.region
+        scores, other = sorted(operands, key=lambda y: not region.spans(y))
+        if set(scores.labels) != set(region.scores.labels):
+            raise UnknownFormError("its scores are split or repeated along other axes")
+        by = source(other, widenings=True) if x.name == DOT else str(reduction_of(x.op))
+        kept = region.key if region.key in x.labels else region.query
+        return Reduction(kept, self.read(scores), by)
 
     def _leaf(self, leaf: Leaf, dtype: DType) -> Value:
-        if leaf not in self._values:
-            self._values[leaf] = Value(Type((), dtype))
-            self.leaves[self._values[leaf]] = leaf
-        return self._values[leaf]
+        term = self._leaf_terms.setdefault((leaf, dtype), Value(Type((), dtype)))
+        self.leaves[term] = leaf
+        return term
 
-    def _derived(self, x: Labelled) -> Scaled:
-        dtype, choice = _computed_type(x), as_choice(x)
+    def _derived(self, x: Labelled) -> Value:
+        dtype, choice = x.value.dtype, as_choice(x)
         if choice is not None and choice.flag is None:
-            return Scaled(full((), choice.values[0], dtype))
-        if x.name == "iota" and x.labels in ([self._region.query], [self._region.key]):
-            return Scaled(ops.convert(self._leaf(Position(x.labels[0], I32), I32), dtype))
-        if not self.spans_scores(x):
-            lanes = self._leaf(Array(x), dtype if dtype.itemsize == 4 else F32)
-            return Scaled(lanes.ne(0) if dtype == BOOL else ops.convert(lanes, dtype))
-        if choice is not None and choice.flag not in (None, x):
-            off, on = (full((), value, dtype) for value in choice.values)
-            is_negated = bool(choice.values[0] > choice.values[1])
-            shown = self._mask(choice.flag, is_negated)
-            return Scaled(ops.select(shown, off, on) if is_negated else ops.select(shown, on, off))
-        if x.name == DOT and (product := self._product(x)):
-            return Scaled(ops.convert(self._leaf(product, x.value.dtype), F32))
-        if x.value in self._region.members or _is_worth_inlining(x, self):
+            return full((), choice.values[0], dtype)
+        if not self.region.spans(x):
+            return self._leaf(x, dtype)
+        if x.name == DOT:
+            return self._leaf(self._inner_product(x) or x, dtype)
+        is_member = x.value in self.region.members and x.name in ELEMENTWISE
+        if is_member or (choice and choice.flag != x) or self._follows_a_product(x):
             return self._operation(x)
-        return Scaled(ops.convert(self._leaf(Array(x), x.value.dtype), dtype))
+        return self._leaf(x, dtype)
 
-    def _product(self, x: Labelled) -> ProductLeaf | None:
-        factors = operands_of(x) or []
-        if any(map(self.spans_scores, factors)):
+    def _inner_product(self, x: Labelled) -> InnerProduct | None:
+        factors = sorted(operands_of(x) or [], key=lambda y: self.region.key in y.labels)
+        widths = [label.size for y in factors for label in y.labels if label.axis == OTHER]
+        mixes_axes = self.region.has_own_queries and self.region.query in factors[1].labels
+        if len(widths) != 2 or mixes_axes or self.region.key in factors[0].labels:
             return None
-        factors.sort(key=lambda y: self._region.key in y.labels)
-        return ProductLeaf(*(matrix(y, self._region) for y in factors))
+        queries, keys = (source(y, widenings=True) for y in factors)
+        return InnerProduct(queries, keys, widths[0])
 
-    def _operation(self, x: Labelled) -> Scaled:
-        operands = operands_of(x) or []
-        if not _is_elementwise(x):
-            raise UnknownFormError(f"its scores go through `{x.name}`")
+    def _follows_a_product(self, x: Labelled, steps: int = _STEPS_FROM_A_PRODUCT) -> bool:
+        """Whether it is arithmetic on a second product, such as the gradient of the weights."""
+        if x.name not in _ARITHMETIC or x.value.dtype not in FLOATS or not steps:
+            return x.name == DOT
+        operands = filter(self.region.spans, map(source, operands_of(x) or []))
+        return any(self._follows_a_product(y, steps - 1) for y in operands)
+
+    def _operation(self, x: Labelled) -> Value:
+        dtype, choice, operands = x.value.dtype, as_choice(x), operands_of(x) or []
+        if choice is not None and choice.flag is not None and choice.flag != x:
+            off, on = (full((), value, dtype) for value in choice.values)
+            return self._select(choice.flag, on, off, dtype)
         if x.name == "select":
-            return self._select(*operands)
-        if all(y.value.dtype in FLOATS for y in (x, *operands)):
-            if (result := self._arithmetic(x, operands)) is not None:
-                return result
-        read = self.exact if x.name == "compare" else lambda y: self.read(y).emit()
-        terms, dtype = [*map(read, operands)], _computed_type(x)
+            return self._select(operands[0], self.read(operands[1]), self.read(operands[2]), dtype)
         if x.name == "convert":
-            return Scaled(ops.convert(terms[0], dtype))
-        return Scaled(emit(x.name, terms, Type((), dtype), **x.op.attrs))
+            return ops.convert(self.read(operands[0]), dtype)
+        return emit(x.name, [*map(self.read, operands)], Type((), dtype), **x.op.attrs)
 
-    def _arithmetic(self, x: Labelled, operands: list[Labelled]) -> Scaled | None:
-        a, *rest = map(self.read, operands)
-        match x.name:
-            case "convert":
-                return a
-            case "negate":
-                return a._replace(scale=-a.scale)
-            case "multiply":
-                return _times(a, rest[0])
-            case "divide":
-                return self._quotient(a, rest[0])
-            case "add":
-                return _plus(a, rest[0])
-            case "subtract" if is_shift(operands[1], self._region):
-                return Scaled(self.exact(operands[0]) - rest[0].emit())
-            case "subtract":
-                return _plus(a, rest[0]._replace(scale=-rest[0].scale))
-            case "tanh" if self._is_narrow and bears_absolute_error(x.value, self._region):
-                power = ops.apply("exponential", Scaled(a.value, 2 * a.scale).emit())
-                return Scaled(2 / (power + 1) + -1, -1)
-        return None
-
-    def _quotient(self, a: Scaled, b: Scaled) -> Scaled:
-        if number := number_of(b.value):
-            return _times(a, Scaled(full((), 1 / number, F32), 1 / b.scale))
-        leaf = self.leaves.get(b.value)
-        if isinstance(leaf, Array) and not self.spans_scores(leaf.array):
-            inverse = self._leaf(leaf._replace(is_inverted=not leaf.is_inverted), F32)
-            return _times(a, Scaled(inverse, 1 / b.scale))
-        return Scaled(a.value / b.value, a.scale / b.scale)
-
-    def _select(self, flag: Labelled, on_true: Labelled, on_false: Labelled) -> Scaled:
-        is_negated = as_number(on_true) is not None
-        kept, other = map(self.read, (on_false, on_true) if is_negated else (on_true, on_false))
-        shown = self._mask(flag, is_negated)
-        if number_of(other.value) == 0:
-            return kept._replace(value=ops.select(shown, kept.value, other.value))
-        return Scaled(ops.select(shown, kept.emit(), other.emit()))
-
-    def _mask(self, flag: Labelled, is_negated: bool) -> Value:
-        mask, parts = self._masks.read(flag, is_negated), {}
-        query, key = (
-            self._leaf(Position(x, F32), F32) for x in (self._masks.query, self._masks.key)
-        )
-        if math.isfinite(mask.lowest):
-            parts[key - query >= mask.lowest] = Mask(lowest=mask.lowest)
-        if math.isfinite(mask.highest):
-            parts[key - query <= mask.highest] = Mask(highest=mask.highest)
-        for condition in mask.conditions:
-            holds = self.read(condition.array).emit()
-            holds = holds if holds.dtype == BOOL else holds.ne(0)
-            parts[~holds if condition.negated else holds] = Mask(conditions=(condition,))
-        self.masks |= parts
-        shown = functools.reduce(operator.and_, parts) if parts else full((), True, BOOL)
-        if not any(x.array.value in self._region.members for x in mask.conditions):
-            self.gates[shown] = mask
-        return shown
+    def _select(self, flag: Labelled, on_true: Value, on_false: Value, dtype: DType) -> Value:
+        """A select whose last operand is the fill, if it has one, and whose mask shows the rest."""
+        is_negated = _interest(on_false) > _interest(on_true)
+        mask = MaskReader(self.region.query, self.region.key).read(flag, is_negated)
+        # A `Mask` is known before the scores are. A test of the scores is a term beside it.
+        tests = [x for x in mask.conditions if x.array.value in self.region.members]
+        mask = replace(mask, conditions=tuple(x for x in mask.conditions if x not in tests))
+        flags = [self._leaf(mask, BOOL), *(x.holds(self.read(x.array)) for x in tests)]
+        choices = (on_false, on_true) if is_negated else (on_true, on_false)
+        return emit("select", [functools.reduce(operator.and_, flags), *choices], Type((), dtype))
 
 
-def is_shift(x: Labelled, region: Region) -> bool:
-    """Whether it is one number for each row of scores, as their maximum is."""
-    labels = source(x, widenings=True).labels
-    return region.query in labels and region.key not in labels
-
-
-def _computed_type(x: Labelled) -> DType:
-    return F32 if x.value.dtype in FLOATS else x.value.dtype
-
-
-def _is_elementwise(x: Labelled) -> bool:
-    """Whether the kernel can compute it."""
-    if x.name not in _ON_NUMBERS and x.name not in _ON_FLOATS:
-        return False
-    dtype = x.op.operands[-1].dtype
-    is_simple = all(_is_simple(y.dtype) for y in (x.value, *x.op.operands))
-    is_allowed = x.name in _ON_NUMBERS or dtype in FLOATS
-    return is_simple and is_allowed and ELEMENTWISE[x.name].supports(dtype)
-
-
-def _is_simple(dtype: DType) -> bool:
-    return dtype in FLOATS or dtype == BOOL or (dtypes.is_integer(dtype) and dtype.itemsize <= 4)
-
-
-def _is_worth_inlining(x: Labelled, reader: TermReader) -> bool:
-    """Whether a mask or a bias is short, or a mere step from a narrower array that is stored."""
-    if not _is_elementwise(x):
-        return False
-    steps = [x]
-    for step in steps:
-        operands = [y for y in map(source, operands_of(step) or []) if reader.spans_scores(y)]
-        if step is x and len(operands) == 1 and operands[0].value.bytes <= x.value.bytes:
-            return True
-        if any(y.name == DOT for y in operands):
-            return True
-        steps += (y for y in operands if y.name in ELEMENTWISE and y not in steps)
-        if len(steps) > _MOST_INLINED or not _is_elementwise(step):
-            return False
-    return True
-
-
-def _times(a: Scaled, b: Scaled) -> Scaled:
-    for x, y in (a, b), (b, a):
-        if (number := number_of(y.value)) and _is_moderate(scale := x.scale * y.scale * number):
-            return Scaled(x.value, scale)
-    if _is_moderate(scale := a.scale * b.scale):
-        return Scaled(a.value * b.value, scale)
-    return Scaled(a.emit() * b.emit())
-
-
-def _is_moderate(scale: float) -> bool:
-    return 1e-6 < abs(scale) < 1e6
-
-
-def _plus(a: Scaled, b: Scaled) -> Scaled:
-    if number_of(a.value) is not None:
-        a, b = b, a
-    if (number := number_of(b.value)) is not None and abs(number) == 1:
-        return a._replace(value=_shifted(a.value, number * b.scale / a.scale))
-    for x, y in (a, b), (b, a):  # x + x * t, which is in the derivative of tanh.
-        if (op := y.value.made_by("multiply")) and op.operands[0] is x.value:
-            one = Scaled(full((), 1, F32), x.scale)
-            return _times(Scaled(x.value), _plus(Scaled(op.operands[1], y.scale), one))
-    if abs(a.scale) == abs(b.scale):
-        return a._replace(value=a.value + b.value if a.scale == b.scale else a.value - b.value)
-    return Scaled(a.emit() + b.emit())
-
-
-def _shifted(x: Value, offset: float) -> Value:
-    if (op := x.made_by("add")) and (earlier := number_of(op.operands[1])) and abs(earlier) <= 1:
-        x, offset = op.operands[0], earlier + offset
-    return x + offset if offset else x
+def _interest(term: Value) -> tuple[float, ...]:
+    """Of a select's two choices, the lower is the fill: a penalty if it has one, or else a 0."""
+    if (number := number_of(term)) is None:
+        return (math.inf,)
+    is_penalty = number < -1 or number >= SMALLEST_FILL
+    return not is_penalty, number != 0, number

@@ -20,7 +20,7 @@ from stablehlo_lowering.ir.definitions import ELEMENTWISE
 from stablehlo_lowering.ir.dtypes import F32
 from stablehlo_lowering.ir.graph import Type, full, trace
 from stablehlo_lowering.kernels import attention
-from stablehlo_lowering.kernels.attention import terms
+from stablehlo_lowering.kernels.attention import lowering
 from stablehlo_lowering.kernels.attention.sweep_body import _evaluator
 from stablehlo_lowering.target import Target
 from stablehlo_lowering.tiles import KernelBuilder
@@ -33,7 +33,7 @@ LENGTHS = np.int32([57, 0])  # Every row of the second sequence is wholly masked
 def remarks(monkeypatch):
     """What the compiler said. It treats these small arrays as it would large ones."""
     monkeypatch.setattr(attention, "FEWEST_SCORES", 0)
-    monkeypatch.setattr(attention.blocks, "BLOCK_BYTES", 1 << 16)
+    monkeypatch.setattr(attention.blocks, "MOST_SCORE_BYTES", 1 << 16)
     monkeypatch.setattr(attention.blocks, "FEWEST_ROWS", 32)
     said = []
 
@@ -83,7 +83,7 @@ def test_generated(name, remarks):
     assert reason in remark.partition("fused as generated kernels")[2]
 
 
-@pytest.mark.parametrize("name", sorted(terms._ON_FLOATS))
+@pytest.mark.parametrize("name", sorted(lowering.ON_FLOATS))
 def test_generated_kernels_read_no_lanes(name):
     """Whichever operands are constants. The builder refuses that beside channels."""
     for given in itertools.product([True, False], repeat=ELEMENTWISE[name].arity):
