@@ -88,6 +88,30 @@ def like_gemma(q, k, v, lengths):
     return jnp.einsum("BTKGS,BSKH->BTKGH", weights, v).reshape(q.shape)
 
 
+def divided_late(adjust=lambda scores, lengths: scores, stop=lambda x: x, total=lambda e: e):
+    """As MaxText writes it: the heads are merged in between, and the maximum is differentiated."""
+
+    def form(q, k, v, lengths):
+        (batch, count, heads, size), k, v = q.shape, k[:, :, :2], v[:, :, :2]
+        grouped = q.reshape(batch, count, 2, -1, size) / 4
+        scores = jnp.einsum("btkgd,bskd->bkgts", grouped, k, preferred_element_type=np.float32)
+        logits = adjust(scores.reshape(batch, heads, count, -1), lengths)
+        e = jnp.exp(logits - stop(logits.max(-1, keepdims=True)))
+        out = jnp.einsum("bkgts,bskd->btkgd", e.reshape(scores.shape).astype(v.dtype), v)
+        sums = total(e).sum(-1, keepdims=True).swapaxes(1, 2)
+        return (out.reshape(q.shape) / sums).astype(v.dtype)
+
+    return form
+
+
+def padded(scores, lengths):
+    return jnp.where(is_real(scores, lengths), scores, -1e30)
+
+
+def unchanged(scores, _):
+    return lax.reduce_precision(scores, 8, 23) * 1 + 0
+
+
 def heads_first(q, k, v, _):
     q, k, v = (jnp.tanh(x.swapaxes(1, 2)) for x in (q, k, v))
     return (jax.nn.softmax(k @ q.mT, axis=-2).mT @ v[..., :8]).swapaxes(1, 2)
@@ -192,6 +216,9 @@ FUSED = {
     "repeated_keys": lambda q, k, v, n: by_hand(causal)(
         q, *(jnp.repeat(x[:, :, :2], 2, axis=2) for x in (k, v)), n
     ),
+    "divided_late": divided_late(padded),
+    "divided_late_without_the_maximums_gradient": divided_late(causal, lax.stop_gradient),
+    "steps_that_change_nothing": by_hand(unchanged),
     "infinite_fill": by_hand(lambda s, n: jnp.where(is_real(s, n), s, -jnp.inf)),
 }
 
@@ -212,6 +239,7 @@ GENERATED = {
         ),
         "dropout",
     ),
+    "divided_late_by_another_sum": (divided_late(total=lambda e: e * e), "because"),
     "mild_fill": (by_hand(lambda s, n: jnp.where(both_are_real(s, n), s, -3.0)), "fills in"),
     "log_softmax": (by_hand(causal, lambda s: jnp.exp(jax.nn.log_softmax(s))), "because"),
     "forward_mode": (

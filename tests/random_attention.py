@@ -107,6 +107,7 @@ class Program:
     awkward: float  # that number,
     place: int  # its position along the length,
     sequence: int  # and in the batch.
+    divides_late: bool  # After the second product, if the softmax is a plain one.
 
     def places(self, n):
         q, k = jnp.arange(self.queries)[:, None], jnp.arange(self.keys)
@@ -147,13 +148,19 @@ class Program:
         return jnp.where(bias == 0, s, lax.reduce_precision(s + bias, form.nexp, form.nmant))
 
     def attend(self, q, k, v, n):
+        spelling = f"bhgqk,{self.cache_axes}->bqhgd"
+        if self.divides_late and self.softmax in ("jax", "plain") and not self.dropout:
+            s = self.logits(q, k, n)
+            e = shifted(s) if self.softmax == "jax" else jnp.exp(s - s.max(-1, keepdims=True))
+            sums = e.sum(-1, keepdims=True).transpose(0, 3, 1, 2, 4)
+            return (jnp.einsum(spelling, e.astype(v.dtype), v) / sums).astype(v.dtype)
         weights = SOFTMAXES[self.softmax](self.logits(q, k, n), self.shown(n)).astype(v.dtype)
         kept = self.kept()
         if self.dropout == "multiply":
             weights *= (kept / 0.8).astype(v.dtype)
         elif self.dropout == "select":
             weights = jnp.where(kept, weights / 0.8, 0)
-        return jnp.einsum(f"bhgqk,{self.cache_axes}->bqhgd", weights, v)
+        return jnp.einsum(spelling, weights, v)
 
     def run(self, q, k, v, cotangent, n):
         """Gives the output, and then any tangent or gradients."""
@@ -231,6 +238,7 @@ def draw(random):
         awkward=pick([np.nan, np.nan, np.inf, -np.inf, huge, -huge, huge]),
         place=pick([0, keys - 1, keys - 40, int(random.integers(keys))]),
         sequence=int(random.integers(BATCH)),
+        divides_late=pick([False, True]),
     )
 
 

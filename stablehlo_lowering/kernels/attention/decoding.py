@@ -25,18 +25,21 @@ from stablehlo_lowering.kernels.attention.axes import (
 from stablehlo_lowering.kernels.attention.caches import refined
 from stablehlo_lowering.kernels.attention.decoding_body import DecodingKernel
 from stablehlo_lowering.kernels.attention.decoding_plan import DecodingPlan
+from stablehlo_lowering.kernels.attention.softmax import Output, Role
 from stablehlo_lowering.kernels.attention.substitution import Substitute
 
 
 def decoded(plan: DecodingPlan) -> Substitute:
-    attention, output = plan.attention, plan.attention.outputs[0].array
+    attention, outputs = plan.attention, [x.array.value for x in plan.attention.outputs]
     needs = [attention.query.value, *(x.array.value for x in attention.logits.mask.conditions)]
     needs += (x for cache in plan.caches for x in cache.operands)
-    return Substitute(needs, [output.value], functools.partial(_emit, plan), output.op.location)
+    return Substitute(
+        needs, outputs, functools.partial(_emit, plan), attention.outputs[0].array.op.location
+    )
 
 
 def _emit(plan: DecodingPlan, values: Mapping[Value, Value]) -> list[Value]:
-    (output,), logits = plan.attention.outputs, plan.attention.logits
+    logits = plan.attention.logits
 
     def cut(axes: Axes) -> Axes:
         return tuple(refined(axis, plan.batch + plan.rows) for axis in axes)
@@ -56,21 +59,33 @@ def _emit(plan: DecodingPlan, values: Mapping[Value, Value]) -> list[Value]:
         fills = ops.select(is_empty.value, addend, fills)
 
     launch = functools.partial(_attend, query=query, shown=shown, fills=fills, values=values)
-    result = launch(plan)
+    result, *statistics = launch(plan)
     if plan.heads:
         heads = size_of(plan.unmixed.batch)
         by_head = ops.reshape(result, (heads, result.size // heads))
         is_finite = ops.apply("is_finite", by_head, dtype=BOOL)
         is_spoilt = ops.reduce(ops.convert(~is_finite, F32), "maximum", [1])
-        again = ops.reshape(launch(plan.unmixed, wanted=is_spoilt), by_head.shape)
+        again = ops.reshape(launch(plan.unmixed, wanted=is_spoilt)[0], by_head.shape)
         by_head = ops.select(ops.broadcast(is_spoilt, by_head.shape, [0]) > 0, again, by_head)
         result = ops.reshape(by_head, result.shape)
-    if plan.fill is not None and output.skips_empty_rows:
-        result = ops.select(arranged(is_empty, output_axes), 0, result)
-    if not math.isclose(output.coefficient, 1, rel_tol=1e-6):
-        result = ops.convert(result, F32) * output.coefficient
-    result = arranged(Labelled(result, output_axes), cut(output.array.axes))
-    return [ops.convert(result, output.array.value.dtype)]
+
+    def finished(output: Output) -> Value:
+        value, axes = result, output_axes
+        if output.role is not Role.OUTPUT:
+            value, axes = (
+                ops.slice_axis(statistics[output.role is Role.ROW_SUM], 2, 0, 1),
+                (*axes[:2], ()),
+            )
+        elif output.is_undivided:
+            value *= statistics[1]
+        elif plan.fill is not None and output.skips_empty_rows:
+            value = ops.select(arranged(is_empty, axes), 0, value)
+        if not math.isclose(output.coefficient, 1, rel_tol=1e-6):
+            value *= output.coefficient
+        value = arranged(Labelled(value, axes), cut(output.array.axes))
+        return ops.convert(value, output.array.value.dtype)
+
+    return [*map(finished, plan.attention.outputs)]
 
 
 def _attend(
@@ -80,14 +95,18 @@ def _attend(
     fills: Value,
     values: Mapping[Value, Value],
     wanted: Value | None = None,
-) -> Value:
-    """A sequence whose number in `wanted` is 0 is not read, and gives anything."""
+) -> list[Value]:
+    """The output, and perhaps each row's maximum and sum in the same shape.
+
+    A sequence whose number in `wanted` is 0 is not read, and gives anything.
+    """
     masked, sequences, rows = plan.masked(plan.batch), size_of(plan.batch), size_of(plan.rows)
     mask_strides = dict(zip(masked, row_major_strides([x.size for x in masked]), strict=True))
     strides = [*(x.strides for x in plan.caches), mask_strides]
     flags = [] if wanted is None else [wanted]
     sums = Type((sequences, plan.parts, plan.padded_rows, plan.widths[1]), F32)
-    types = [sums, sums, Type(sums.shape[:3], F32)] if plan.parts > 1 else [sums]
+    is_divided = plan.parts == 1 and not plan.attention.shares_statistics
+    types = [sums] if is_divided else [sums, sums, Type(sums.shape[:3], F32)]
     masks = ops.convert(shown, F16)
     arrays, offsets = zip(
         *((values[x.array], x.emit_offset(values)) for x in plan.caches), strict=True
@@ -112,8 +131,8 @@ def _attend(
         types,
     )
     results = [ops.slice_axis(x, 2, 0, rows) for x in results]
-    joined = results[0] if plan.parts == 1 else _joined(*results)
-    return ops.reshape(joined, (sequences, rows, plan.widths[1]))
+    joined = results if is_divided else _joined(*results)
+    return [ops.reshape(x, (sequences, rows, plan.widths[1])) for x in joined]
 
 
 def _spans(shown: Value) -> Value:
@@ -127,10 +146,10 @@ def _spans(shown: Value) -> Value:
     return ops.concatenate(columns, 1)
 
 
-def _joined(sums: Value, peaks: Value, totals: Value) -> Value:
+def _joined(sums: Value, peaks: Value, totals: Value) -> list[Value]:
     """Joins the parts along axis 1, each of which has subtracted its own maximum."""
-    peak = ops.broadcast(ops.reduce(peaks, "maximum", [1]), peaks.shape, (0, 2, 3))
-    shares = ops.apply("exponential", peaks - peak)
+    peak = ops.reduce(peaks, "maximum", [1])
+    shares = ops.apply("exponential", peaks - ops.broadcast(peak, peaks.shape, (0, 2, 3)))
     totals = ops.broadcast(totals, sums.shape, range(3))
     mixed, total = (ops.reduce(x * shares, "add", [1]) for x in (sums, totals))
-    return mixed / total
+    return [mixed / total, peak, total]

@@ -6,17 +6,14 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-import numpy as np
-
 from stablehlo_lowering.ir.sizes import floor_power, round_up
+from stablehlo_lowering.kernels.attention.online_softmax import Peak, overlap_shares
 from stablehlo_lowering.target.chips import CUBE_SIDE
 from stablehlo_lowering.tiles import Buffer, KernelBuilder, Tile
 from stablehlo_lowering.tiles.elementwise.exponentials import tanh
 
 _KEY_UNIT = 32
 _BYTES_PER_SCORE = 11  # Of a vector core's buffer.
-# The maximum of no scores. Were it infinite, hidden ones would give NaN.
-_LOWEST = float(np.finfo(np.float32).min)
 
 
 @dataclass(frozen=True)
@@ -28,9 +25,10 @@ class DecodingKernel:
     tiles within its span, a first position and a stop, are read. Each row of a mask has a
     fill, which is 0 unless the program masks that whole row.
 
-    With several `parts`, each takes a share of the span. It gives its sums undivided, their maxima
-    in the same shape, so that one kernel can join them, and their divisors. Results have a multiple
-    of 16 rows, since storing a part of a tile would idle one of the two vector cores.
+    With several `parts`, each takes a share of the span. If the kernel has three results, it gives
+    the sums undivided, their maxima in the same shape, so that one kernel can join the parts, and
+    their divisors. Results have a multiple of 16 rows, since storing a part of a tile would idle
+    one of the two vector cores.
     """
 
     name: ClassVar[str] = "decoding_attention"
@@ -112,20 +110,21 @@ class DecodingKernel:
                 place = mask * self.mask_rows * length + at
                 shown = self._shown(k, masks, (place, length), (rows, tile))
                 scores = shown.select(scores, -math.inf)
-                new_peak = peak.maximum(scores.reduce("maximum", 1))
-                weights, decay = (scores - by_row(new_peak, tile)).exp(), (peak - new_peak).exp()
-                weights *= self._shares(k, [x - at for x in shared], (rows, tile))
+                peak, shift, decay = Peak.after(peak, scores)
+                weights = (scores - by_row(shift, tile)).exp()
+                low, high = ((x - at) * self.heads for x in shared)
+                weights *= overlap_shares(k, low, high, (rows, tile))
                 total = total * decay + weights.reduce("add", 1)
                 place = value_start + at * self.heads * value_pitch
                 value = values.load(place, (tile, value_width), (value_pitch, 1))
                 more = k.dot(weights.to(query.element), value.to(query.element))
-                return [new_peak, total, mixed * by_row(decay, value_width) + more]
+                return [peak, total, mixed * by_row(decay, value_width) + more]
 
-            firsts = (_LOWEST, (rows,)), (0, (rows,)), (0, (rows, value_width))
+            firsts = (-math.inf, (rows,)), (0, (rows,)), (0, (rows, value_width))
             carries = [k.constant(x, "f32").splat(shape) for x, shape in firsts]
             peak, total, mixed = k.loop(first, stop, advance, carries)
             where = task * (rows * value_width), (value_width, 1)
-            if self.parts == 1:
+            if len(results) == 1:
                 results[0].store(mixed / by_row(total, value_width), *where)
             else:
                 sums, peaks, totals = results
@@ -134,12 +133,6 @@ class DecodingKernel:
                 totals.store(total, task * rows)
 
         k.deal(math.prod(size for size, *_ in self.batch) * self.parts, run)
-
-    def _shares(self, k: KernelBuilder, shared: list[Tile], shape: tuple[int, int]) -> Tile:
-        """Two tiles each take half of a position. With none for one, an infinity would be NaN."""
-        lanes = k.iota(shape[1]).to("f32")
-        first, stop = ((x * self.heads).to("f32") for x in shared)
-        return ((lanes >= first) & (lanes < stop)).select(lanes.like(0.5), 1).broadcast(shape, [1])
 
     def _shown(
         self, k: KernelBuilder, masks: Buffer, window: tuple[Tile, Tile], shape: tuple[int, int]

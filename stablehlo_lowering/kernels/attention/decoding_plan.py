@@ -102,8 +102,8 @@ class DecodingPlan:
 
 def plan_decoding(terms: Terms, attention: Attention, users: Users, target: Target) -> DecodingPlan:
     """Raises `UnknownFormError` if the kernel cannot take this attention, or should not."""
-    region, (output, *others), logits = terms.region, attention.outputs, attention.logits
-    if others or output.is_undivided or output.role is not Role.OUTPUT or output.value is None:
+    region, logits, output = terms.region, attention.logits, attention.outputs[0]
+    if len(region.ends) != 1 or output.role is not Role.OUTPUT or output.value is None:
         raise UnknownFormError("it has few queries, and more is wanted than its output")
     if region.key.size < _FEWEST_POSITIONS:
         raise UnknownFormError("it is too small to gain from fusing")
@@ -111,6 +111,9 @@ def plan_decoding(terms: Terms, attention: Attention, users: Users, target: Targ
         raise UnknownFormError("it has few queries, and a bias")
     if len(logits.fills) > 1 or not logits.fills_hide:
         raise UnknownFormError("its masks fill in different numbers, or one above -1e9")
+    wants_maximum = any(x.role is Role.ROW_MAX for x in attention.outputs)
+    if wants_maximum and any(fill.keeps_scores for fill in logits.fills):  # We add another number.
+        raise UnknownFormError("it has few queries, adds its mask, and keeps its maximum")
     if any(x % CUBE_SIDE or x > _WIDEST_HEAD for x in (attention.width, output.width)):
         raise UnknownFormError(f"its heads are wider than {_WIDEST_HEAD}, or no multiple of 16")
     caches = Cache.of(attention.key), Cache.of(output.value)

@@ -267,14 +267,14 @@ class _Proof:
     def _settled(self, powers: Powers) -> Powers:
         """Drops masks that do nothing, since E is 0 at hidden keys unless a row has no others."""
         masks, whole = powers.only(lambda x: isinstance(x, Mask)), self._logits.mask
-        both = _together(masks)
+        both, has_shown = _together(masks), _SHOWN in powers
         has_keys = whole.leaves_no_row_empty(self._region.query, self._region.key)
         if powers.get(_E, 0) > 0 and whole.implies(both):
             if has_keys or both == Mask():
                 powers /= masks
             elif both.implies(whole):
-                powers = powers / masks * Powers({_SHOWN: 1})
-        return Powers({**powers, _SHOWN: 1}) if _SHOWN in powers else powers
+                powers, has_shown = powers / masks, True
+        return Powers({**powers, _SHOWN: 1}) if has_shown else powers
 
     # From polynomials to outputs.
 

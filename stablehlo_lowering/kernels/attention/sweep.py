@@ -43,8 +43,7 @@ class Sweep:
 
     Its results are one for each reduction, [*outer, tiles * rows, width] in f32, and then scratch
     memory: for each product, for each term with a matrix, and if online for its product too. Where
-    an axis does not divide into tiles, the last tile steps back to overlap the one before. Along
-    the swept axis each then takes half of what they share, since 0 times infinity is NaN.
+    an axis does not divide into tiles, the last tile steps back to overlap the one before.
 
     Both graphs take the inputs and then the running maximum, and give the terms. For each task the
     ranges have four places on the swept axis: the terms count only between the first two, and

@@ -1,4 +1,4 @@
-"""Attention with any arithmetic on its scores. `ir/sweeps.py` says what one launch computes.
+"""Attention with any arithmetic on its scores. `Sweep` says what one launch computes.
 
 The cube and the vector cores run programs of their own, joined by channels. The cube makes products
 two steps ahead. The vector cores turn them into terms, which the cube multiplies by their matrices.
@@ -14,12 +14,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-import numpy as np
-
 from stablehlo_lowering.ir import dtypes
 from stablehlo_lowering.ir.graph import Graph, Value
 from stablehlo_lowering.ir.kernel.elements import Reduction
 from stablehlo_lowering.ir.sizes import round_up
+from stablehlo_lowering.kernels.attention.online_softmax import Peak, overlap_shares
 from stablehlo_lowering.kernels.attention.sweep import SHORTEST_STEP, Strides, Sweep, SweptProduct
 from stablehlo_lowering.target.chips import CUBE_SIDE
 from stablehlo_lowering.tiles import Buffer, Integer, KernelBuilder, Tile, elementwise
@@ -27,7 +26,6 @@ from stablehlo_lowering.tiles.arrays import on_demand
 from stablehlo_lowering.tiles.channels import CHANNEL_DEPTH, Channel
 from stablehlo_lowering.tiles.elementwise import Lanes
 
-_LOWEST = float(np.finfo(np.float32).min)
 _BYTES_PER_SCORE = 12  # Of a vector core's buffer, which has half the rows: six tiles of f32.
 
 
@@ -269,10 +267,8 @@ class _Kernel:
 
         @functools.cache
         def shares() -> Tile:
-            places = k.iota(self._step).to("f32") + start.to("f32")
-            ends = self._swept - self._step, self._swept // self._step * self._step
-            is_shared = (places >= ends[0].to("f32")) & (places < ends[1].to("f32"))
-            return is_shared.select(places.like(0.5), 1).broadcast(self._shape, [1])
+            first, stop = self._swept - self._step, self._swept // self._step * self._step
+            return overlap_shares(k, first - start, stop - start, self._shape)
 
         def summand(term: Value) -> Tile:
             return evaluate(term) * shares() if may_overlap else evaluate(term)
@@ -282,11 +278,9 @@ class _Kernel:
         matrix_terms = [term for term, x in terms if not isinstance(x, str)]
         rows, sums = list(totals[: len(row_terms)]), list(totals[len(row_terms) :])
         if sweep.is_online:
-            peak = rows[0].maximum(evaluate(row_terms[0]).reduce("maximum", 1))
-            shift = peak.maximum(_LOWEST)  # Or a row that starts with hidden keys would be NaN.
+            peak, shift, decay = Peak.after(rows[0], evaluate(row_terms[0]))
             given[graph.parameters[-1]] = shift
             by_rows.add(graph.parameters[-1])
-            decay = (rows[0] - shift).exp()
             rows = [peak, *(x * decay for x in rows[1:])]
         if matrix_terms:
             pairs = zip(matrix_terms, self._matrices, strict=True)

@@ -21,9 +21,10 @@ from stablehlo_lowering.ir.dtypes import F32
 from stablehlo_lowering.ir.graph import Type, full, trace
 from stablehlo_lowering.kernels import attention
 from stablehlo_lowering.kernels.attention import lowering
-from stablehlo_lowering.kernels.attention.sweep_body import _evaluator
 from stablehlo_lowering.target import Target
 from stablehlo_lowering.tiles import KernelBuilder
+from stablehlo_lowering.tiles.arrays import on_demand
+from stablehlo_lowering.tiles.elementwise import Lanes
 
 SHAPE = (2, 80, 4, 16)
 LENGTHS = np.int32([57, 0])  # Every row of the second sequence is wholly masked.
@@ -92,8 +93,8 @@ def test_generated_kernels_read_no_lanes(name):
             return [ops.apply(name, *(x if y else full((), 0.7, F32) for y in given))]
 
         k, graph = KernelBuilder(Target.of("Ascend910B4", 40)), trace(term, [Type((), F32)])
-        inputs = {graph.parameters[0]: k.iota(32).to("f32")}
-        _evaluator(k, inputs, set(), (32, 32))(graph.results[0])
+        lanes = Lanes(k.iota(32).to("f32").broadcast((32, 32), [1]), F32)
+        on_demand(k, graph, lambda _, lanes=lanes: lanes, (32, 32))(graph.results[0])
         assert "lane" not in {x.name for x in k.finish("terms").body.walk()}
 
 

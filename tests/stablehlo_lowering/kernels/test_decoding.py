@@ -63,6 +63,16 @@ def capped(q, k, v, lengths):
     return repeated(q, k, v, lengths, lambda x: 2 * jnp.tanh(x / 2))
 
 
+def divided_late(q, k, v, lengths, fill=-1e30):
+    """It also gives what merging it with another part of the cache would take."""
+    k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], 2) for x in (k, v))
+    logits = jnp.where(before(lengths), jnp.einsum("bqhd,bkhd->bhqk", q, k) / 8, fill)
+    peak = logits.max(-1, keepdims=True)
+    exponentials = jnp.exp(logits - peak)
+    total = exponentials.sum(-1, keepdims=True)
+    return jnp.einsum("bhqk,bkhd->bhqd", exponentials, v) / total, peak, total
+
+
 def heads_first(q, k, v, lengths):
     k, v = (lax.optimization_barrier(x.swapaxes(1, 2)) for x in (k, v))
     scores = jnp.einsum("bhd,bhkd->bhk", q[:, 0], k) + jnp.where(before(lengths)[:, 0], 0, -1e30)
@@ -91,6 +101,8 @@ def from_one_array(q, k, v, lengths):
         (causal_from, {"queries": 3}, 1e-5),
         (causal_from, {"queries": 40, "heads": 12}, 1e-5),
         (capped, {}, 1e-5),
+        (divided_late, {}, 1e-5),
+        (lambda *xs: divided_late(*xs, fill=-jnp.inf), {"queries": 3, "heads": 3}, 1e-5),
         (empty_rows_are_zero, {}, 1e-5),
         (heads_first, {"heads": 3}, 1e-5),
         (flax, {"heads": 3}, 1e-5),
