@@ -42,6 +42,12 @@ def instruction_cost(x: Instruction) -> LaneCost:
         return LaneCost(1, 0, _PER_SCALAR_LANE)
     if x.name == "divide":
         return LaneCost(1, 4, 0)
+    if (
+        x.name == "compare"
+        and x.operands[0].element == "i32"
+        and x["direction"] not in ("EQ", "NE")
+    ):
+        return LaneCost(2, 3, 0)  # The vector unit tests integers only for equality.
     can_take_scalar = x.name in BINARY or x.name == "compare"
     has_scalar = can_take_scalar and any(y.made_by("fill") or not y.shape for y in x.operands)
     is_copy = x.name in ("abs", "broadcast", "set_slice")

@@ -12,7 +12,6 @@ class Sides:
         self.on_cube: set[Instruction] = set()
         self.handed_over: set[Register] = set()
         every = list(code.body.walk()) if code.uses_cube else []
-        self.has_channels = any(x.name == "signal" for x in every)
         for x in every:
             if x.name == "product":
                 self._take_product(x)

@@ -18,10 +18,19 @@ import numpy as np
 from stablehlo_lowering.cost import machine
 from stablehlo_lowering.cost.lanes import instruction_cost
 from stablehlo_lowering.cost.machine import Timing, Traffic
+from stablehlo_lowering.cost.optimised import optimised
 from stablehlo_lowering.cost.runs import Numbers, Runs
 from stablehlo_lowering.cost.sides import Sides
 from stablehlo_lowering.ir.graph import Op
-from stablehlo_lowering.ir.kernel import Array, Instruction, KernelCode, Region, Register, Window
+from stablehlo_lowering.ir.kernel import (
+    Array,
+    Instruction,
+    KernelCode,
+    Region,
+    Register,
+    Window,
+    gives_lane,
+)
 from stablehlo_lowering.ir.kernel.elements import BITS, element_bytes
 from stablehlo_lowering.target import Target
 from stablehlo_lowering.target.chips import BLOCK_BYTES, BURST_BYTES, SORT_RUN
@@ -31,7 +40,7 @@ from stablehlo_lowering.tiles.designs import code_of
 # scalar code that runs ahead of them, and "cube" is the time of the cube core's inner loops.
 Seconds = defaultdict[str, Numbers]
 
-_FREE = ("constant", "block", "blocks", "one", "window", "signal")
+_FREE = ("constant", "block", "blocks", "one", "window", "signal", "convert", "bitcast")
 _VECTOR_PIPES = ("load", "vector", "store", "issue")
 _REPEAT_BITS = 2048
 
@@ -64,7 +73,7 @@ class _Walk:
 
     def timing(self) -> Timing:
         code, runs = self._code, Runs.of(self._code)
-        spent = self._region(code.body, runs)
+        spent = self._region(optimised(code.body), runs)
         vector, cube = self._latency(spent), self._on_cube(spent)
         blocks = (vector + cube if code.take_turns else np.maximum(vector, cube)) + spent["handing"]
         longest = float(np.max(blocks))
@@ -84,11 +93,9 @@ class _Walk:
         return sum(spent[x] for x in (*_VECTOR_PIPES, "serial"))
 
     def _on_cube(self, spent: Seconds) -> Numbers:
-        """With channels the cube loads ahead, and half of its products hide behind transfers."""
-        loads, products, stores = spent["cube load"], spent["product"], spent["cube store"]
-        if self._sides.has_channels:
-            return spent["cube"] + np.maximum(loads, stores) + products / 2
-        return spent["cube"] + loads + products + stores
+        """The cube loads ahead, and half of its products' time hides behind its transfers."""
+        transfers = np.maximum(spent["cube load"], spent["cube store"])
+        return spent["cube"] + transfers + spent["product"] / 2
 
     def _nested(self, x: Instruction, runs: Runs, spent: Seconds) -> None:
         """The first trip passes through every unit, and each later one waits for the slowest."""
@@ -106,6 +113,9 @@ class _Walk:
         interval = reduce(np.maximum, [each[x] for x in _VECTOR_PIPES]) + each["serial"]
         if self._code.take_turns or _waits_for_memory(x.region):
             interval = latency
+        elif any(map(gives_lane, x.region.instructions)):
+            # The scalar unit waits for that lane, and so is late to start the next trip's loads.
+            interval = np.minimum(interval + each["load"] / 2, latency)
         filling = inner.sum(latency - interval) / inner.total * (inner.counts > 0)
         spent["serial"] += inner.sum_in_outer(interval) + filling
         if self._code.uses_cube:
@@ -131,7 +141,7 @@ class _Walk:
             elif x not in self._sides.on_cube:
                 self._compute(x, runs, spent)
             for tile in self._sides.handed_over.intersection(x.results):
-                self._hand_over(tile, x in self._sides.on_cube, runs, spent)
+                self._hand_over(tile, tile.source in self._sides.on_cube, runs, spent)
         for unit, name in ("load", "memory"), ("vector", "vector"), ("issue", "scalar"):
             if unit in spent:
                 self._busy[name] += runs.sum(spent[unit])
@@ -141,10 +151,10 @@ class _Walk:
         if x.results and not x.results[0].shape and x.name != "reduce":
             runs.evaluate(x)
             if x.name not in _FREE:
-                spent["issue"] += self._cycle * (2 if x.name == "lane" else 1)
+                spent["issue"] += self._cycle
             return
         if x.name == "set_lane":
-            spent["issue"] += 2 * self._cycle
+            spent["issue"] += self._cycle
         if not (cost := instruction_cost(x)).calls:
             return
         core, tiles = self._chip.vector, _tiles_of(x)

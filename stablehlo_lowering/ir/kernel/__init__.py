@@ -93,6 +93,11 @@ class Region:
                 yield from instruction.region.walk()
 
 
+def gives_lane(x: Instruction) -> bool:
+    """Whether it makes a scalar of what the vector unit has computed."""
+    return x.name in ("lane", "reduce") and not x.results[0].shape
+
+
 class Window(NamedTuple):
     """The operands of a `window`. Offsets and strides count elements."""
 

@@ -16,6 +16,7 @@ from stablehlo_lowering.ir.kernel import (
     Region,
     Register,
     Window,
+    gives_lane,
 )
 from stablehlo_lowering.ir.kernel.elements import BITS, SUM_TYPES, aligned
 from stablehlo_lowering.target.chips import SORT_RUN
@@ -62,14 +63,10 @@ def _verify_channels(code: KernelCode) -> None:
         for name in ("signal", "await")
     )
     # Huawei's compiler would pass the lane to the cube too, over the channels' flags.
-    if signals and any(map(_gives_lane, code.body.walk())):
+    if signals and any(map(gives_lane, code.body.walk())):
         raise InvalidKernel(f"in {code.name}: with channels, it cannot read a lane as a scalar")
     if {(flag, not on_cube) for flag, on_cube in signals} != awaits:
         raise InvalidKernel(f"in {code.name}: a core awaits other flags than its partner signals")
-
-
-def _gives_lane(x: Instruction) -> bool:
-    return x.name in ("lane", "reduce") and not x.results[0].shape
 
 
 def _require(condition: object, problem: str) -> None:
