@@ -38,6 +38,8 @@ from stablehlo_lowering.tiles.designs import code_of
 
 # Seconds in each of a block's units. "serial" holds up the vector core's others. "issue" is the
 # scalar code that runs ahead of them, and "cube" is the time of the cube core's inner loops.
+# "handing" is the wait for tiles that pass between the two kinds of core, and "until lane" is how
+# long it takes until the scalar unit has the last lane that it reads.
 Seconds = defaultdict[str, Numbers]
 
 _FREE = ("constant", "block", "blocks", "one", "window", "signal", "convert", "bitcast")
@@ -104,18 +106,24 @@ class _Walk:
             return
         each = self._region(x.region, inner)
         each["issue"] += self._cycle
-        if x.name == "when" or each.keys() <= {"load", "issue"}:  # It joins the work around it.
+        if x.name == "when" or each.keys() <= {
+            "load",
+            "issue",
+            "until lane",
+        }:  # It joins the work around it.
             is_scalar_code = x.name == "loop" and "load" not in each
             for unit, seconds in each.items():
                 spent["serial" if is_scalar_code else unit] += inner.sum_in_outer(seconds)
             return
         latency = self._latency(each)
         interval = reduce(np.maximum, [each[x] for x in _VECTOR_PIPES]) + each["serial"]
-        if self._code.take_turns or _waits_for_memory(x.region):
+        waits = _waits_for_memory(x.region)
+        if self._code.take_turns or (waits and any(map(gives_lane, x.region.instructions))):
             interval = latency
-        elif any(map(gives_lane, x.region.instructions)):
-            # The scalar unit waits for that lane, and so is late to start the next trip's loads.
-            interval = np.minimum(interval + each["load"] / 2, latency)
+        elif waits:
+            interval += each["store"]
+        if "until lane" in each:  # The scalar unit starts the next trip's loads only then.
+            interval = np.maximum(interval, each["until lane"] + each["serial"])
         filling = inner.sum(latency - interval) / inner.total * (inner.counts > 0)
         spent["serial"] += inner.sum_in_outer(interval) + filling
         if self._code.uses_cube:
@@ -126,6 +134,7 @@ class _Walk:
 
     def _region(self, region: Region, runs: Runs) -> Seconds:
         spent: Seconds = defaultdict(float)
+        first_load = None
         for x in region.instructions:
             if x.name == "load_parts" and x.region is not None:
                 for unit, seconds in self._region(x.region, runs).items():
@@ -140,6 +149,10 @@ class _Walk:
                 spent["cube" if x["on_cube"] else "serial"] += self._chip.latency_seconds / 2
             elif x not in self._sides.on_cube:
                 self._compute(x, runs, spent)
+            if first_load is None and x.name == "load":
+                first_load = spent["load"]
+            elif first_load is not None and gives_lane(x):
+                spent["until lane"] = first_load + spent.get("vector", 0)
             for tile in self._sides.handed_over.intersection(x.results):
                 self._hand_over(tile, tile.source in self._sides.on_cube, runs, spent)
         for unit, name in ("load", "memory"), ("vector", "vector"), ("issue", "scalar"):
@@ -205,7 +218,8 @@ class _Walk:
             row = extent[-1] if window.strides[-1] == 1 else 1
             padded = elements / row * np.ceil(row * itemsize / BLOCK_BYTES) * BLOCK_BYTES
             shares = padded / self._sharers, bursts / self._sharers
-            spent["store" if is_store else "load"] += machine.dma_seconds(
+            unit = "store" if is_store else "load"
+            spent[unit] = spent[unit] + machine.dma_seconds(
                 self._target, *shares, is_store=is_store
             )
             if x.name == "load" and x.operands[1:] and tile is not None:  # It is padded first.
@@ -253,7 +267,7 @@ def _contiguous_run(extent: Sequence[Numbers], strides: Sequence[Numbers]) -> Nu
 
 
 def _waits_for_memory(region: Region) -> bool:
-    """Whether a trip may load what the one before it stored, so that they cannot overlap."""
+    """Whether a trip may load what the one before it stored, and so must wait for that."""
     loaded, stored = (
         {Window.of(x.operands[at]).buffer for x in region.instructions if x.name == name}
         for at, name in enumerate(("load", "store"))

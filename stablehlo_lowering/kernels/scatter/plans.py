@@ -44,7 +44,9 @@ def scatter_rows(
     # A share of a product may overflow where the whole, in order, does not.
     if kind and not is_product(body) and count >= _MIN_COLLISIONS * rows and width == pitch:
         most = max(cores // fewest_slabs, 1)
-        choices |= {max(most // share, 1) for share in (1, 2, 4, 12)} | {cores}
+        choices |= {max(most // share, 1) for share in (1, 2, 4, 12)}
+        # If slabs outnumber the cores, a few copies may fill the last round of them.
+        choices.add(min(range(1, 9), key=lambda n: ceil_divide(fewest_slabs * n, cores) / n))
         if pitch == 1:
             ways.append(_by_reduction(kind, targets[0], slots, updates[0]))
 
