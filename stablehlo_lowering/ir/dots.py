@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from stablehlo_lowering.ir import ops
+from stablehlo_lowering.ir.dtypes import BOOL, DType
 from stablehlo_lowering.ir.graph import Op, Value
 
 _TYPE_NAMES = {"f16": "float16", "bf16": "bfloat16", "tf32": "tensorfloat32"}  # By MLIR's names.
@@ -36,3 +37,11 @@ def as_matrices(x: Value, batch: Sequence[int], contracted: Sequence[int]) -> Va
     groups = batch, free, contracted
     ordered = ops.transpose(x, [axis for group in groups for axis in group])
     return ops.reshape(ordered, [math.prod(x.shape[axis] for axis in group) for group in groups])
+
+
+def as_sum(lhs: Value, rhs: Value, dtype: DType) -> Value:
+    """Multiplies [B, M, K] by [B, N, K] with elementwise products in `dtype`, and a reduction."""
+    space = (*lhs.shape[:2], *rhs.shape[1:])
+    lhs = ops.broadcast(ops.convert(lhs, dtype), space, (0, 1, 3))
+    rhs = ops.broadcast(ops.convert(rhs, dtype), space, (0, 2, 3))
+    return ops.reduce(lhs & rhs, "or", [3]) if dtype == BOOL else ops.reduce(lhs * rhs, "add", [3])

@@ -40,7 +40,7 @@ def reduce_in_range(x: Value, kind: str, axes: Iterable[int]) -> Value:
         return ops.reduce(x, kind, axes)
     kept = [axis for axis in range(x.rank) if axis not in axes]
     shape, last = [x.shape[axis] for axis in kept], len(kept)
-    rows = _widened(ops.reshape(ops.transpose(x, [*kept, *axes]), [*shape, count]))
+    rows = ops.widen(ops.reshape(ops.transpose(x, [*kept, *axes]), [*shape, count]))
     if count <= _MOST_IN_ORDER:
         factors = (ops.reshape(ops.slice_axis(rows, last, i, i + 1), shape) for i in range(count))
         return ops.convert(reduce(Value.__mul__, factors), x.dtype)
@@ -69,13 +69,9 @@ def combine_in_range(
         (*a, first), (*b, second) = parts[: len(xs) + 1], parts[len(xs) + 1 :]
         return _normalised(body(*a, *b) if len(xs) == 2 else [a[0] * b[0]], first + second)
 
-    factors, ones = (_split([*map(_widened, planes)], exponent_type) for planes in (xs, inits))
+    factors, ones = (_split([*map(ops.widen, planes)], exponent_type) for planes in (xs, inits))
     region = ops.scalar_function(multiply, [x.dtype for x in factors] * 2)
     return [ops.convert(x, xs[0].dtype) for x in _joined(combine(factors, ones, region))]
-
-
-def _widened(x: Value) -> Value:
-    return ops.convert(x, dtypes.total_type(x.dtype))
 
 
 def _exponent_type(dtype: DType, count: int) -> DType:

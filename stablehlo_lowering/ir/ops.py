@@ -53,6 +53,11 @@ def convert(x: Value, dtype: DType) -> Value:
     return x if x.dtype == dtype else apply("convert", x, dtype=dtype)
 
 
+def widen(x: Value) -> Value:
+    """Converts a narrow float to float32, in which its sums are kept."""
+    return convert(x, dtypes.total_type(x.dtype))
+
+
 def bitcast(x: Value, dtype: DType) -> Value:
     """Reads each element's bits as another type of the same width."""
     return x if x.dtype == dtype else apply("bitcast_convert", x, dtype=dtype)

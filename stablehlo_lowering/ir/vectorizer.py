@@ -24,6 +24,9 @@ class Vectorizer:
     def run(self, graph: Graph, *arguments: Value) -> list[Value]:
         return interpret(graph, arguments, self.step)
 
+    def run_for_each(self, graph: Graph, *arguments: Value) -> list[Value]:
+        return list(map(self.each, self.run(graph, *arguments)))
+
     def each(self, x: Value) -> Value:
         """`x`, repeated for each member if it is a shared scalar."""
         return x if x.rank else full((self.count,), x, x.dtype)

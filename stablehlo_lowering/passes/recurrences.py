@@ -49,7 +49,7 @@ def _fused(graph: Graph, target: Target) -> Graph:
 
 
 def _size(graph: Graph) -> int:
-    """Operations, with inner loops written out."""
+    """Counts operations, with inner loops written out."""
     return sum(1 + op.attrs.get("count", 1) * sum(map(_size, op.regions)) for op in graph.ops)
 
 
@@ -98,7 +98,7 @@ def _as_kernel(op: Op, operands: Sequence[Value], target: Target) -> Sequence[Va
             if covers_its_stack(update, body.parameters[0], count):
                 outside[stack] = emit("empty", (), stack.type)
         launch = _launch(found, design, outside)
-        if is_faster(launch, body, count, target):
+        if is_faster(launch, op, body, target):
             pairs = zip(found.changed, launch.results, strict=True)
             finals = {x.array: _swapped(result, x.stride, lanes) for x, result in pairs}
             return [finals.get(x, outside[x]) for x in carries]
@@ -129,7 +129,7 @@ def _launch(found: Separation, design: Recurrence, outside: dict[Value, Value]) 
 
 
 def _swapped(x: Value, rows: int, columns: int) -> Value:
-    """With each block of so many rows and columns transposed."""
+    """Transposes each block of so many rows and columns, where it lies."""
     if 1 in (rows, columns) or x.made_by("empty"):
         return x
     blocks = ops.reshape(x, (x.size // (rows * columns), rows, columns))

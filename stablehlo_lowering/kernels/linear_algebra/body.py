@@ -13,26 +13,23 @@ from stablehlo_lowering.ir.graph import Graph, Op, Rules, Type, Value, replay, t
 from stablehlo_lowering.ir.sizes import bucket
 from stablehlo_lowering.ir.vectorizer import Vectorizer
 from stablehlo_lowering.kernels.linear_algebra import matrix as m
-from stablehlo_lowering.tiles import Buffer, Integer, KernelBuilder
+from stablehlo_lowering.tiles import Buffer, Integer, KernelBuilder, Tile
 from stablehlo_lowering.tiles.arrays import write_graph
 from stablehlo_lowering.tiles.spans import Span, for_each_tile
-
-Shape = tuple[int, ...]
-Window = tuple[Integer, Sequence[Integer], Sequence[Integer]]  # Offset, strides and extent.
 
 
 @dataclass(frozen=True)
 class OnCores:
-    """Each core takes a matrix at a time. The graph works on `shapes` padded with zeros.
+    """Each core takes one of the batch at a time. The graph works on `shapes` padded with zeros.
 
-    Its first parameters are the `lengths`. The columns of the last `split` arrays are cut into
+    Its first parameters are the `lengths`. The last axes of the last `split` arrays are cut into
     strips, each of which is a task of its own.
     """
 
     name: ClassVar[str] = "routine"
     graph: Graph
     batch: int
-    shapes: tuple[Shape, ...]
+    shapes: tuple[tuple[int, ...], ...]
     lengths: tuple[int, ...]
     split: int
 
@@ -42,29 +39,29 @@ class OnCores:
         sizes = [[k.size(n) for n in shape or (1,)] for shape in self.shapes]
 
         def run(matrix: Span, strip: Span) -> None:
-            windows: list[Window] = []
-            for position, (*rows, width) in enumerate(sizes):
-                start, extent = matrix.start * (rows[0] if rows else 1) * width, width
-                if position >= len(sizes) - self.split:
-                    start, extent = start + strip.start, strip.length
-                windows.append((start, (width, 1) if rows else (1,), (*rows, extent)))
-            tiles = [
-                buffer.load(offset, x.shape, strides, extent, pad=0)
-                for x, buffer, (offset, strides, extent) in zip(
-                    parameters, buffers, windows, strict=False
-                )
-            ]
-            results = write_graph(k, self.graph, [*lengths, *tiles])
-            for position, tile in enumerate(results, len(tiles)):
-                buffers[position].store(tile, *windows[position])
+            def window(n: int) -> tuple[Tile, Sequence[Integer], Sequence[Integer]]:
+                """A buffer's offset, strides and extent."""
+                whole, *strides = (math.prod(sizes[n][axis:]) for axis in range(len(sizes[n]) + 1))
+                if n < len(sizes) - self.split:
+                    return matrix.start * whole, strides, sizes[n]
+                return matrix.start * whole + strip.start, strides, [*sizes[n][:-1], strip.length]
 
-        width, strip = (self.shapes[-1][1], parameters[-1].shape[1]) if self.split else (1, 1)
+            tiles = []
+            for n, x in enumerate(parameters):
+                offset, strides, extent = window(n)
+                tiles.append(buffers[n].load(offset, _squeezed(x.shape), strides, extent, pad=0))
+            for n, tile in enumerate(write_graph(k, self.graph, [*lengths, *tiles]), len(tiles)):
+                buffers[n].store(tile, *window(n))
+
+        width, strip = (self.shapes[-1][-1], parameters[-1].shape[-1]) if self.split else (1, 1)
         for_each_tile(k, (self.batch, width), (1, strip), run)
 
 
 @dataclass(frozen=True)
 class InLanes:
-    """Each lane has a matrix of its own, and there is `room` for so many. The batch is last."""
+    """Each lane has a matrix of its own, and there is `room` for so many. The batch is last,
+    so this is one large matrix that the cores share out in strips.
+    """
 
     name: ClassVar[str] = "routine_in_lanes"
     graph: Graph
@@ -74,26 +71,15 @@ class InLanes:
     def write(self, k: KernelBuilder, *buffers: Buffer) -> None:
         most = self.room * k.target.buffer_bytes // k.target.chip.vector.buffer_bytes
         lanes = bucket(max(self.batch // k.target.vector_cores, min(64, most)), 8, most)
-        batch, each = k.size(self.batch), _InLanes(lanes, is_last=True)
-        types = [Type((*x.shape, lanes), x.dtype) for x in self.graph.parameters]
-        graph = trace(lambda *xs: map(each.each, each.run(self.graph, *xs)), types, Rules())
+        vectorizer, arrays = _InLanes(lanes, is_last=True), self.graph.parameters
+        types = [Type((*x.shape, lanes), x.dtype) for x in arrays]
+        graph = trace(lambda *xs: vectorizer.run_for_each(self.graph, *xs), types, Rules())
+        shapes = tuple((*_squeezed(x.shape), self.batch) for x in (*arrays, *self.graph.results))
+        OnCores(graph, batch=1, shapes=shapes, lengths=(), split=len(shapes)).write(k, *buffers)
 
-        def run(matrices: Span) -> None:
-            def window(shape: Shape) -> Window:
-                strides = [batch * math.prod(shape[n:-1]) for n in range(1, len(shape))]
-                return matrices.start, (*strides, 1), (*shape[:-1], matrices.length)
 
-            tiles = []
-            for x, buffer in zip(types, buffers, strict=False):
-                shape = tuple(n for n in x.shape if n > 1)
-                offset, strides, extent = window(shape)
-                tiles.append(buffer.load(offset, shape, strides, extent, pad=0))
-            for buffer, tile in zip(
-                buffers[len(tiles) :], write_graph(k, graph, tiles), strict=True
-            ):
-                buffer.store(tile, *window(tile.shape))
-
-        for_each_tile(k, (self.batch,), (lanes,), run)
+def _squeezed(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(n for n in shape if n > 1)
 
 
 class _InLanes(Vectorizer):

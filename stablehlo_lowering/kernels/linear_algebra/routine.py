@@ -58,8 +58,7 @@ class Routine:
         elif self._room(tile_types := self._tile_types(types)):
             outputs = self._on_cores(planes, results, tile_types, settings)
         else:
-            ordinary = AsOrdinaryOperations(batch, is_last=False)
-            outputs = list(map(ordinary.each, ordinary.run(graph, *planes)))
+            outputs = AsOrdinaryOperations(batch, is_last=False).run_for_each(graph, *planes)
         return unflatten(outputs, results)
 
     def fits(self, dtype: DType, *shapes: tuple[int, ...]) -> bool:
@@ -103,18 +102,10 @@ class Routine:
         lengths = {name: x for name, x in settings.items() if not isinstance(x, bool)}
         graph, _ = _traced(self.function, tile_types, tuple(settings.items()), True, (*lengths,))
         batch, outputs = planes[0].shape[0], flat_types(results)
-        split = len(outputs) if self.splits_columns else 0
-        return ops.call_kernel(
-            OnCores(
-                graph=graph,
-                batch=batch,
-                shapes=(*(x.shape[1:] for x in planes), *(x.shape for x in outputs)),
-                lengths=tuple(lengths.values()),
-                split=2 * split,
-            ),
-            planes,
-            [Type((batch, *x.shape), x.dtype) for x in outputs],
-        )
+        split = 2 * len(outputs) if self.splits_columns else 0
+        shapes = (*(x.shape[1:] for x in planes), *(x.shape for x in outputs))
+        design = OnCores(graph, batch, shapes, tuple(lengths.values()), split)
+        return ops.call_kernel(design, planes, [Type((batch, *x.shape), x.dtype) for x in outputs])
 
 
 def routine(tiles: int, *, splits_columns: bool = False) -> Callable[[Function], Routine]:

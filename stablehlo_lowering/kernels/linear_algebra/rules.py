@@ -33,14 +33,10 @@ def _on_batches(function: Callable[..., Sequence[Value]], rank: int = 2) -> Rule
     def run(op: Op) -> list[Value]:
         batch = op.operands[0].shape[:-rank]
         operands = [ops.reshape(x, (math.prod(batch), *x.shape[len(batch) :])) for x in op.operands]
-        results = zip(function(op, *map(_widened, operands)), op.results, strict=False)
+        results = zip(function(op, *map(ops.widen, operands)), op.results, strict=False)
         return [ops.convert(ops.reshape(x, y.shape), y.dtype) for x, y in results]
 
     return run
-
-
-def _widened(x: Value) -> Value:
-    return ops.convert(x, dtypes.F32) if dtypes.is_float(x.dtype) and x.dtype.itemsize < 4 else x
 
 
 def _option(op: Op, name: str) -> bool:

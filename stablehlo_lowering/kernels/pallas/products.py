@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from stablehlo_lowering.ir import dtypes, in_kernel, ops
-from stablehlo_lowering.ir.dots import allows_hf32, as_matrices
+from stablehlo_lowering.ir.dots import allows_hf32, as_matrices, as_sum
 from stablehlo_lowering.ir.dtypes import BF16, BOOL, F16, F32, I8, DType, fits_int8, holds
 from stablehlo_lowering.ir.graph import Op, Value
 
@@ -24,7 +24,8 @@ def dot_general(op: Op) -> Value:
     factor = _factor_type(lhs.dtype, rhs.dtype, dtype)
     is_small_vector = min(rows, columns) == 1 and rows * columns * depth <= _LARGEST_ON_VECTOR_UNIT
     if factor is None or depth == 1 or rows == columns == 1 or is_small_vector:
-        return ops.reshape(_on_vector_unit(lhs, rhs, dtype), shape)
+        wide = dtypes.F64 if dtypes.F64 in (lhs.dtype, rhs.dtype) else dtypes.total_type(dtype)
+        return ops.reshape(ops.convert(as_sum(lhs, rhs, wide), dtype), shape)
     if batch > _MOST_PRODUCTS:
         raise op.unsupported(f"in a Pallas kernel, a batch has at most {_MOST_PRODUCTS} products")
     if columns == 1:  # A row is easier to take from the result than a column.
@@ -50,12 +51,3 @@ def _factor_type(lhs: DType, rhs: DType, result: DType) -> DType | None:
         return None
     halves = (x for x in (BF16, F16) if all(y == x or holds(x, y) for y in (lhs, rhs)))
     return next(halves, F32)
-
-
-def _on_vector_unit(lhs: Value, rhs: Value, result: DType) -> Value:
-    """[B, M, K] times [B, N, K]."""
-    dtype = dtypes.F64 if dtypes.F64 in (lhs.dtype, rhs.dtype) else dtypes.total_type(result)
-    space = (*lhs.shape[:2], *rhs.shape[1:])
-    lhs = ops.broadcast(ops.convert(lhs, dtype), space, (0, 1, 3))
-    rhs = ops.broadcast(ops.convert(rhs, dtype), space, (0, 2, 3))
-    return ops.convert(ops.reduce(lhs * rhs, "add", [3]), result)

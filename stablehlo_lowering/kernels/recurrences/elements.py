@@ -43,7 +43,7 @@ class Recipe(NamedTuple):
 
 
 def element(array: Value, index: Index) -> Element:
-    """The element that lies under any views."""
+    """Finds the element that lies under any views."""
     while (view := base(array).made_by("view")) is not None:
         array, index = view.operands[0], window_of(view)(index)
     if not all(isinstance(atom, Axis) for atom in index.terms):
@@ -64,7 +64,7 @@ def recipe_for(x: Element) -> Recipe:
 
 
 def shift_of(window: Strided, index: Index) -> Recipe:
-    """How far the starts that are data move the window."""
+    """Gives how far the starts that are data move the window."""
 
     def add_up(*starts: Value) -> Value:
         total = full((), 0, dtypes.I64)
@@ -149,12 +149,6 @@ def _join(op: Op, index: Index) -> Recipe:
     raise AssertionError("the pieces cover the array")
 
 
-def _widened(x: Value) -> Value:
-    """Narrow floats are added up in float32, as they are everywhere else."""
-    is_narrow = dtypes.is_float(x.dtype) and x.dtype.itemsize < 4
-    return ops.convert(x, dtypes.F32) if is_narrow else x
-
-
 def _reduction(op: Op, index: Index) -> Recipe:
     (x,), axes = op.operands, op["axes"]
     strides = row_major_strides(x.shape)
@@ -163,7 +157,7 @@ def _reduction(op: Op, index: Index) -> Recipe:
     steps = (range(0, x.shape[axis] * strides[axis], strides[axis]) for axis in axes)
 
     def total(*terms: Value) -> Value:
-        wide = reduce(lambda a, b: ops.apply(op["kind"], a, b), map(_widened, terms))
+        wide = reduce(lambda a, b: ops.apply(op["kind"], a, b), map(ops.widen, terms))
         return ops.convert(wide, x.dtype)
 
     return Recipe([element(x, _moved(first, sum(moves))) for moves in _few(*steps)], total)
@@ -184,7 +178,7 @@ def _matmul(op: Op, index: Index) -> Recipe:
         factors += [element(x, _moved(first, k * along)) for (k,) in _few(range(depth))]
 
     def total(*terms: Value) -> Value:
-        wide = [*map(_widened, terms)]
+        wide = [*map(ops.widen, terms)]
         products = [a * b for a, b in zip(wide[:depth], wide[depth:], strict=False)]
         return ops.convert(reduce(Value.__add__, products + wide[2 * depth :]), op.result.dtype)
 

@@ -71,7 +71,7 @@ class Separation:
         self.lane_body = trace(self._run_lane, [Type((), I64), ops.COUNTER], Rules())
 
     def _indices(self, x: Value) -> list[Index]:
-        """Of an array's elements. Its lanes are the first run of axes that has as many."""
+        """Lists where one lane's elements are. The lanes are the first run of axes with as many."""
         stride = lane_runs(x.shape).get(self._lanes) if self._lanes > 1 else None
         if x.size > MOST_ELEMENTS * (self._lanes if stride else 1):
             raise Inseparable

@@ -29,8 +29,8 @@ def compiles_in_good_time(recurrence: Recurrence) -> bool:
     return calls <= _MOST_CALLS and float64 <= _MOST_FLOAT64_OPERATIONS
 
 
-def is_faster(launch: Op, body: Graph, count: int, target: Target) -> bool:
-    """Whether the kernel beats the least that `count` trips of `body` could take."""
+def is_faster(launch: Op, loop: Op, body: Graph, target: Target) -> bool:
+    """Whether the kernel beats the least that the loop could take. `body` has no control flow."""
     timing, chip = kernel_timing(launch, target), target.chip
 
     def cycles(op: Op) -> float:
@@ -41,5 +41,6 @@ def is_faster(launch: Op, body: Graph, count: int, target: Target) -> bool:
 
     arithmetic = sum(cycles(op) for op in body.ops if op.role is Role.ELEMENTWISE) / chip.clock_hz
     launches = 1 + sum(op.role in (Role.OPAQUE, Role.ASSEMBLING) for op in body.ops)
+    launches += sum(op.role is Role.CONTROL for op in loop.regions[0].ops)
     trip = launches * chip.launch_seconds + 2 * chip.latency_seconds + arithmetic
-    return timing.seconds < count * trip + timing.bytes / machine.memory_rate(target)
+    return timing.seconds < loop["count"] * trip + timing.bytes / machine.memory_rate(target)

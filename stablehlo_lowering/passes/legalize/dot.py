@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.definitions import Role
-from stablehlo_lowering.ir.dots import allows_hf32, as_matrices, precision_of
-from stablehlo_lowering.ir.dtypes import BF16, BOOL, F16, F32, F64, I32, DType, fits_int8, holds
+from stablehlo_lowering.ir.dots import allows_hf32, as_matrices, as_sum, precision_of
+from stablehlo_lowering.ir.dtypes import BF16, F16, F32, F64, I32, DType, fits_int8, holds
 from stablehlo_lowering.ir.graph import Op, Rules, Value, under_views
 from stablehlo_lowering.kernels.float64_product import product_on_cube, suits_cube
 from stablehlo_lowering.passes.quantised.weights import read_weights
@@ -69,10 +69,7 @@ def product_of(
         return ops.matmul(lhs, rhs, dtype if result == dtype else F32, **options)
 
     # This form fuses with its neighbours, and so with whatever makes its operands.
-    dtype, space = F32 if in_library else dtype, (batch, rows, columns, depth)
-    lhs = ops.broadcast(ops.convert(lhs, dtype), space, (0, 1, 3))
-    rhs = ops.broadcast(ops.convert(rhs, dtype), space, (0, 2, 3))
-    return ops.reduce(lhs & rhs, "or", [3]) if dtype == BOOL else ops.reduce(lhs * rhs, "add", [3])
+    return as_sum(lhs, rhs, F32 if in_library else dtype)
 
 
 def _streams_matrix(lhs: Value, rhs: Value, dtype: DType) -> bool:
