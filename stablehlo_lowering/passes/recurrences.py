@@ -35,7 +35,7 @@ def fuse_recurrences(graph: Graph, target: Target) -> Graph:
 
 
 def _fused(graph: Graph, target: Target) -> Graph:
-    """Outer loops are tried first, since they may take in their inner ones."""
+    """Tries outer loops first, since they may take in their inner ones."""
 
     def change(op: Op, operands: list[Value]) -> Sequence[Value]:
         if op.role is not Role.CONTROL:
@@ -61,7 +61,7 @@ def _written_out(op: Op) -> Sequence[Value]:
 
 
 def _as_selects(carried: int, case: Op) -> Sequence[Value] | None:
-    """Every branch then runs, so none may do more than a trip of the kernel itself could."""
+    """Runs every branch and selects, if none does more than a trip of the kernel could."""
     most = MOST_ELEMENTS * max(carried, MOST_ELEMENTS)
     is_harmless = all(work_at_risk(op) <= most for branch in case.regions for op in branch.ops)
     return every_branch(case) if is_harmless else None
@@ -116,7 +116,7 @@ def _lane_counts(body: Graph) -> Iterator[int]:
 
 
 def _launch(found: Separation, design: Recurrence, outside: dict[Value, Value]) -> Op:
-    """All carries work in place, but for state that every core reads."""
+    """Emits the kernel. All carries work in place, but for state that every core reads."""
     shared = {x.buffer for x in found.state_slots if not x.has_lanes}
     first, *_ = ops.call_kernel(
         design,

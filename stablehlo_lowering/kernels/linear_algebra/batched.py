@@ -11,7 +11,7 @@ from stablehlo_lowering.kernels.linear_algebra import blocks
 
 
 class AsOrdinaryOperations(Vectorizer):
-    """Vectors are read and written through masks, which fuse with what makes them."""
+    """Emits launches. Vectors are read and written through masks, which fuse with their sources."""
 
     def compute(self, op: Op, *operands: Value) -> Value:
         if op.name == "product":

@@ -29,6 +29,8 @@ _BATCHED_PRODUCT = Attributes(
     rhs_contracting_dimensions=(1,),
 )
 
+transposed = ops.swap_last_axes
+
 
 def product(a: Value, b: Value) -> Value:
     return emit(
@@ -38,10 +40,6 @@ def product(a: Value, b: Value) -> Value:
         dot_dimension_numbers=_BATCHED_PRODUCT,
         precision_config=("HIGHEST", "HIGHEST"),
     )
-
-
-def transposed(a: Value) -> Value:
-    return ops.transpose(a, (*range(a.rank - 2), a.rank - 1, a.rank - 2))
 
 
 def adjoint(a: Value) -> Value:
@@ -67,7 +65,7 @@ def middle(length: int, panel: int) -> int:
 
 
 def padded(a: Value, *lengths: int) -> Value:
-    """With zeros, to these lengths of the axes after the batch."""
+    """Pads the axes after the batch with zeros, to these lengths."""
     extra = [0, *(new - old for new, old in zip(lengths, a.shape[1:], strict=True))]
     return ops.pad(a, 0, [0] * a.rank, extra)
 
@@ -80,7 +78,7 @@ def rows_at(a: Value, indices: Value) -> Value:
 
 
 class Scale:
-    """For each matrix, a power of two near its largest element."""
+    """Holds a power of two for each matrix, near its largest element."""
 
     def __init__(self, a: Value) -> None:
         largest = functools.reduce(Value.maximum, map(size, flatten([a])))

@@ -59,8 +59,9 @@ class OnCores:
 
 @dataclass(frozen=True)
 class InLanes:
-    """Each lane has a matrix of its own, and there is `room` for so many. The batch is last,
-    so this is one large matrix that the cores share out in strips.
+    """Each lane has a matrix of its own, and there is `room` for so many.
+
+    The batch is the last axis, so the cores share it out as they do the strips of one wide matrix.
     """
 
     name: ClassVar[str] = "routine_in_lanes"
@@ -83,6 +84,8 @@ def _squeezed(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 class _InLanes(Vectorizer):
+    """Where each lane has an index of its own, it looks up through a mask."""
+
     def compute(self, op: Op, *operands: Value) -> Value:
         if op.name == "lookup" and ops.repeated_scalar(operands[1]) is None:
             return self.lookup_by_mask(op, *operands)
@@ -91,12 +94,12 @@ class _InLanes(Vectorizer):
         return in_kernel.barrier(result) if op.name == "iota" else result
 
 
-ON_CHIP = Rules()
+ON_CHIP = Rules()  # For tracing the graph of either kernel.
 
 
 @ON_CHIP.rule("product")
 def _by_outer_products(op: Op) -> list[Value]:
-    """The matrices are too small to be worth their trip to the cube and back."""
+    """Multiplies in vector code, since the matrices are too small to be worth the cube."""
     # A loop takes views inside, where every trip would transpose a factor anew.
     a, b = (in_kernel.barrier(x) if x.made_by("view") else x for x in op.operands)
 
@@ -108,7 +111,7 @@ def _by_outer_products(op: Op) -> list[Value]:
 
 @ON_CHIP.rule("view")
 def _spread_from_copy(op: Op) -> Sequence[Value] | None:
-    """The vendor's compiler loses track of the stride of a carried or a reduced vector.
+    """Copies a carried or a reduced vector, whose stride the vendor's compiler loses track of.
 
     Were one spread as it is, each element of every matrix near it would take up 32 bytes.
     """

@@ -14,12 +14,12 @@ from stablehlo_lowering.kernels.linear_algebra.routine import Routine, routine
 
 
 def tridiagonal(a: Value) -> list[Value]:
-    """Of a Hermitian matrix: the reflections, shifted by 1, their taus, and both real diagonals."""
+    """Gives a Hermitian matrix's reflections, shifted by 1, their taus, and both diagonals."""
     return _in_stages(_tridiagonal, a, smallest=256)
 
 
 def bidiagonal(a: Value) -> list[Value]:
-    """Q^H a P is real and upper bidiagonal.
+    """Finds Q and P such that Q^H a P is real and upper bidiagonal.
 
     Gives the reflections and taus of Q, those of P, which are shifted by 1, and both diagonals.
     """
@@ -27,7 +27,7 @@ def bidiagonal(a: Value) -> list[Value]:
 
 
 def _in_stages(condense: Routine, a: Value, smallest: int) -> list[Value]:
-    """Every step passes over the whole array, so the finished part is cut off now and then.
+    """Cuts off the finished part now and then, since every step passes over the whole array.
 
     What is left is a power of two or three quarters of one, which fills its tiles.
     """
@@ -75,7 +75,7 @@ def _bidiagonal(a: Value, *, steps: m.Index) -> list[Value]:
 
 @routine(tiles=5)
 def hessenberg(a: Value, *, steps: m.Index) -> list[Value]:
-    """The form, with the reflections' vectors below it, and their taus."""
+    """Gives the Hessenberg form, with the reflections' vectors below it, and their taus."""
     place = m.positions(a.shape[0])
 
     def step(j: Value, a: Value, taus: Value) -> list[Value]:

@@ -86,7 +86,7 @@ def _vectors(t: Value, zh: Value, stretch: Value, *, n: m.Index) -> list[Value]:
 
 
 def _with_real_symmetry(rows: Value, values: Value) -> Value:
-    """A real matrix has real vectors for real values, and conjugate ones for each pair."""
+    """Makes a real matrix's vectors real for real values, and conjugate for each pair."""
     (re, im), side = split(rows), ops.broadcast(split(values).im, rows.shape, (0, 1))
     partners = conjugate(ops.pad(rows, 0, (0, 1, 0), (0, -1, 0)))
     rows = ops.select(side < 0, partners, join(re, ops.select(side.eq(0), 0, im)))
@@ -96,7 +96,7 @@ def _with_real_symmetry(rows: Value, values: Value) -> Value:
 
 
 def eig(a: Value) -> list[Value]:
-    """The values, and the left and the right vectors."""
+    """Gives the eigenvalues, and the left and the right eigenvectors."""
     (batch, n, _), is_real = a.shape, not dtypes.is_complex(a.dtype)
     scale = blocks.Scale(a)
     a = schur.finite_part(a, scale)

@@ -22,7 +22,7 @@ def _exchanged(a: Value, j: Value, best: Value, at_best: Value) -> Value:
 
 @routine(tiles=4)
 def _eliminate(columns: Value, *, steps: m.Index) -> list[Value]:
-    """Takes and gives a transpose, since a panel is tall and vector code wants long rows."""
+    """Factors a transposed panel, since a panel is tall and vector code wants long rows."""
     number, place = map(m.positions, columns.shape)
 
     def step(j: Value, columns: Value, pivots: Value, order: Value) -> list[Value]:
@@ -39,7 +39,7 @@ def _eliminate(columns: Value, *, steps: m.Index) -> list[Value]:
 
 
 def lu(a: Value) -> tuple[Value, Value, Value]:
-    """Both factors in one matrix, the row that each step swapped with, and the rows' order."""
+    """Gives both factors in one matrix, the row that each step swapped with, and the rows' order."""
     _, height, width = a.shape
     steps, panel = min(height, width), _eliminate.panel(a.dtype, height)
     if width <= panel or _eliminate.fits(a.dtype, (width, height)):

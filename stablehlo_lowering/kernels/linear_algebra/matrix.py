@@ -57,7 +57,7 @@ def take(a: Value, axis: int, index: Index, length: int | None = None) -> Value:
 
 
 def put(a: Value, axis: int, index: Index, piece: Value) -> Value:
-    """`a` with what `take` would give replaced. The index of a single piece must be in range."""
+    """Replaces the part of `a` that `take` would give. The index must be in range."""
     if piece.rank < a.rank:
         piece = ops.reshape(piece, (*a.shape[:axis], 1, *a.shape[axis + 1 :]))
     return ops.update(

@@ -52,7 +52,7 @@ def _coupling(level: _Level, vectors: Value, before: Value, after: Value) -> Val
 
 
 def _rotation(vectors: Value, together: Value, takes_part: Value) -> Value:
-    """Unit rows, and the identity's for those that take no part."""
+    """Scales each row to length 1. Rows that take no part become the identity's."""
     unit, _ = m.unit_rows(m.only(together, vectors))
     unit = m.only(~(size(unit) < epsilon(unit.dtype) / 256), unit)  # The floors' traces.
     identity = ops.convert(blocks.band(unit.shape).eq(0), unit.dtype)
@@ -60,7 +60,7 @@ def _rotation(vectors: Value, together: Value, takes_part: Value) -> Value:
 
 
 def _sorted(keys: Value, is_present: Value, values: Value, *vectors: Value) -> list[Value]:
-    """Leaves the vectors as columns."""
+    """Orders values and their vectors by `keys`. The vectors come as rows, and go as columns."""
     shape, place = vectors[0].shape, m.positions(keys.size)
     rank = secular.ranks(keys, _pairs(is_present, m.filled(place, 0)))
     rank = ops.select(is_present, ops.convert(rank, dtypes.I32), place)
@@ -106,7 +106,7 @@ def _merge_singular(
     first: m.Index,
     last: m.Index,
 ) -> list[Value]:
-    """A block lacks its last row, so its last position holds a null vector.
+    """Joins bidiagonal blocks. Each lacks its last row, so its last position holds a null vector.
 
     A join brings in the first half's last row. A rotation of the two null vectors leaves one that
     this row does not touch, and the other becomes the pole at 0.
@@ -146,7 +146,7 @@ def _merge_singular(
 def _merge_all(
     merge: Routine, before: Value, after: Value, d: Value, bases: int, levels: int
 ) -> list[Value]:
-    """The low levels run on chip, on the diagonal blocks alone."""
+    """Joins blocks at every level. The low levels run on chip, on the diagonal blocks alone."""
     (batch, n), leaf = d.shape, merge.panel(d.dtype)
     vectors = [ops.full(d.shape, 1, dtypes.I32), before, after, d]
     if n <= leaf:
@@ -173,7 +173,7 @@ def _delayed(x: Value) -> Value:
 
 
 def tridiagonal_eigh(main: Value, side: Value) -> list[Value]:
-    """Rising eigenvalues, and vectors, of a matrix of order 1 in size. `side` ends in 0."""
+    """Gives rising eigenvalues, and vectors. The elements must be near 1, and `side` end in 0."""
     earlier = _delayed(side)
     before, after = sqrt(size(side)), with_sign_of(sqrt(size(earlier)), earlier)
     torn = main - size(side) - size(earlier)
@@ -181,7 +181,7 @@ def tridiagonal_eigh(main: Value, side: Value) -> list[Value]:
 
 
 def bidiagonal_svd(main: Value, side: Value) -> list[Value]:
-    """Falling singular values, U and V, on the same terms."""
+    """Gives falling singular values, U and V. The elements must be near 1, and `side` end in 0."""
     before, after = (x * secular.SINGULAR_SCALE for x in (main, _delayed(side)))
     none, levels = ops.full(main.shape, 0, main.dtype), main.shape[1].bit_length()
     values, u, v = _merge_all(_merge_singular, before, after, none, 2, levels)

@@ -30,17 +30,17 @@ def conjugate(z: Value) -> Value:
 
 
 def times(z: Value, factor: Operand) -> Value:
-    """The factor is real."""
+    """Multiplies by a real factor."""
     return on_planes(lambda x: x * factor, z)
 
 
 def over(z: Value, divisor: Operand) -> Value:
-    """The divisor is real."""
+    """Divides by a real divisor."""
     return on_planes(lambda x: x / divisor, z)
 
 
 def quotient(z: Value, divisor: Value) -> Value:
-    """Much shorter than a complex `divide`, as it takes no care of infinities."""
+    """Divides in much less code than a complex `divide`, as it takes no care of infinities."""
     if not dtypes.is_complex(z.dtype):
         return z / divisor
     scale = size(divisor)
@@ -67,7 +67,7 @@ def with_sign_of(x: Value, model: Value) -> Value:
 
 
 def nonzero(x: Value) -> Value:
-    """1 in the place of 0, for a divisor."""
+    """Replaces 0 by 1, which makes a safe divisor."""
     return ops.select(x.eq(0), 1, x)
 
 
@@ -101,6 +101,6 @@ def power_of_two_below(x: Value) -> Value:
 
 
 def nan_unless(is_sound: Value, z: Value) -> Value:
-    """`is_sound` has the leading axes of `z`."""
+    """Fills with NaN where `is_sound`, which has the leading axes of `z`, is false."""
     mask = ops.broadcast(is_sound, z.shape, range(is_sound.rank))
     return on_planes(lambda x: ops.select(mask, x, math.nan), z)

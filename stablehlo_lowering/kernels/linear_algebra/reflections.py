@@ -32,7 +32,7 @@ _BLOCK = 64  # Reflections that act together, through products.
 
 
 class Reflection(NamedTuple):
-    """Its adjoint leaves of a vector only the real `beta`. `packed` is that, with v after it."""
+    """A reflection whose adjoint leaves of a vector only `beta`. `packed` has that, and then v."""
 
     v: Value
     tau: Value
@@ -71,7 +71,7 @@ def _qr_panel(columns: Value, *, steps: m.Index) -> list[Value]:
 
 
 def qr(a: Value) -> tuple[Value, Value]:
-    """R with the vectors below it, and the taus."""
+    """Gives R, with the reflections' vectors below it, and their taus."""
     _, height, width = a.shape
     panel = _qr_panel.panel(a.dtype, height)
     if width <= panel or _qr_panel.fits(a.dtype, (width, height)):
@@ -103,7 +103,7 @@ def _pivoted_qr(columns: Value, is_first: Value, *, steps: m.Index) -> list[Valu
 
 
 def pivoted_qr(a: Value, is_first: Value) -> tuple[Value, Value, Value]:
-    """As `qr`, with the columns' order. Each step takes the longest, after those that are first."""
+    """Also gives the columns' order. Each step takes the longest, after those that are first."""
     columns, taus, order = _pivoted_qr(blocks.transposed(a), is_first, steps=min(a.shape[1:]))
     return blocks.transposed(columns), taus, order
 

@@ -15,7 +15,7 @@ from stablehlo_lowering.kernels.linear_algebra.routine import routine
 
 
 class Reordering:
-    """For a batch of finite matrices. One that is block upper triangular keeps its order."""
+    """Renumbers a batch of finite matrices. One that is block upper triangular keeps its order."""
 
     def __init__(self, a: Value) -> None:
         edges = ops.convert(size(a) > 0, dtypes.F32)

@@ -36,7 +36,7 @@ Settings = tuple[tuple[str, int], ...]
 
 @dataclass(frozen=True)
 class Routine:
-    """`function(*arrays, **settings)` on one matrix. A setting that is no bool is a length.
+    """A method for one matrix: `function(*arrays, **settings)`. Settings are bools or lengths.
 
     The vendor's compiler holds up to `tiles` arrays of the largest operand's size for it. A long
     routine asks for more, as that compiler takes minutes to place one that only just fits. If it
@@ -48,7 +48,7 @@ class Routine:
     splits_columns: bool
 
     def __call__(self, *operands: Value, **settings: int) -> list[Value]:
-        """Operands and results have a leading batch axis."""
+        """Runs the routine on a batch, which is the first axis of operands and results."""
         batch, types = operands[0].shape[0], tuple(Type(x.shape[1:], x.dtype) for x in operands)
         is_in_lanes = batch >= _MANY and self._room(types) >= _FEWEST_LANES
         graph, results = _traced(self.function, types, tuple(settings.items()), is_in_lanes)
@@ -70,7 +70,7 @@ class Routine:
         return next(fitting, _ORDINARY_PANEL)
 
     def _room(self, types: Sequence[Type]) -> int:
-        """For how many sets of such operands there is room on chip."""
+        """Counts how many sets of such operands fit on chip."""
         if any(part_dtype(x.dtype) == dtypes.F64 for x in types):
             return 0
         vector = max(max(x.shape) * x.dtype.itemsize for x in types)
@@ -125,7 +125,7 @@ def _traced(
     on_chip: bool,
     names: tuple[str, ...] = (),
 ) -> tuple[Graph, list[Type]]:
-    """A graph of real arrays, and the types that they stand for.
+    """Traces the function on real arrays. Also gives the types that its results stand for.
 
     The settings in `names` are left open, as its first parameters.
     """

@@ -90,7 +90,7 @@ def _qr(op: Op, a: Value) -> Sequence[Value]:
 @RULES.rule("@npu_pivoted_qr")
 @_on_batches
 def _pivoted_qr(op: Op, a: Value, is_first: Value) -> list[Value]:
-    """Columns are counted from 1."""
+    """The call numbers its columns from 1, as LAPACK does."""
     if not a.size:
         return [a, ops.iota(is_first.shape, 1) + 1, ops.full(op.results[2].shape, 0, a.dtype)]
     packed, taus, order = reflections.pivoted_qr(a, ops.convert(is_first.ne(0), dtypes.I32))

@@ -36,7 +36,7 @@ def _earlier(x: Value) -> Value:
 
 
 def _deflated(h: Value, is_stuck: Value) -> Value:
-    """Without what rounding left below the subdiagonal, or what is negligible on it."""
+    """Clears what rounding left below the subdiagonal, and what is negligible on it."""
     main, side, eps = size(m.diagonal(h)), size(m.diagonal(h, -1)), epsilon(h.dtype)
     neighbours = ops.select(is_stuck, 1, 2 * (main + _earlier(main)))
     lowest = ops.select(
@@ -78,7 +78,7 @@ def _bulge(h: Value, first: Value, last: Value, is_exceptional: Value) -> Value:
 
 
 def _reflected(a: Value, axis: int, at: Value, h: Reflection) -> Value:
-    """`h` acts from position `at` on three rows as its adjoint, or on three columns."""
+    """Applies the adjoint of `h` to three rows, or `h` to three columns, from position `at` on."""
 
     def change(a: Value, v: Value) -> Value:
         if axis == 0:
@@ -108,7 +108,7 @@ def _sweep(h: Value, zh: Value, previous: Value, tries: Value) -> list[Value]:
 
 @routine(tiles=8)
 def _iterate(h: Value, zh: Value, *, sweeps: m.Index) -> list[Value]:
-    """Leaves blocks of one and two rows, unless the last result is not 0. `zh` is Z's adjoint."""
+    """Sweeps until no block has over two rows; the last result is then 0. `zh` is Z's adjoint."""
 
     def unless_done(_: Value, *state: Value) -> list[Value]:
         return m.loop(0, state[2].minimum(1), lambda _, *state: _sweep(*state), state)
@@ -143,7 +143,7 @@ def split_pairs(t: Value, zh: Value) -> list[Value]:
 
 
 def _turn_pair(a: Value, b: Value, c: Value, d: Value) -> list[Value]:
-    """For [[a, b], [c, d]]: a rotation's first column, the new diagonal, and whether c goes."""
+    """Rotates [[a, b], [c, d]]. Gives the rotation's first column, the diagonal, and if c goes."""
     half = times(a - d, 0.5)
     scale = power_of_two_below(size(half) + sqrt(size(b)) * sqrt(size(c)))
     p = over(half, scale)
@@ -169,7 +169,7 @@ def _turn_pair(a: Value, b: Value, c: Value, d: Value) -> list[Value]:
 
 
 def scaled_schur(a: Value) -> tuple[Value, Value, Value]:
-    """T, the adjoint of Z, and whether they were found, for finite matrices of order 1 in size."""
+    """Gives T, Z's adjoint, and whether they were found. Elements must be finite and near 1."""
     n = a.shape[1]
     packed, taus = condensed.hessenberg(a, steps=n - 1)
     zh = reflect(

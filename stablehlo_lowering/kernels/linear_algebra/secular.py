@@ -52,7 +52,7 @@ def ranks(keys: Value, together: Value) -> Value:
 
 
 def solve(d: Value, z: Value, rank: Value, together: Value, *, squares: bool) -> Solution:
-    """`together` says which pairs share a block. With `squares`, D and the roots are squared."""
+    """Finds the roots. `together` pairs the poles of a block. `squares` squares D and the roots."""
     shape = together.shape
     step = sliver(d.dtype, squares=squares)
     floor = 4 * step

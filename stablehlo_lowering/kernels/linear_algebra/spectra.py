@@ -17,7 +17,7 @@ def hermitian(a: Value) -> Value:
 
 
 def eigh(a: Value) -> list[Value]:
-    """The vectors and the rising values, from the lower triangle."""
+    """Gives the eigenvectors and the rising eigenvalues. It reads only the lower triangle."""
     a = hermitian(a)
     scale = blocks.Scale(a)
     vectors, taus, main, side = condensed.tridiagonal(scale.remove(a))
@@ -27,7 +27,7 @@ def eigh(a: Value) -> list[Value]:
 
 
 def svd(a: Value, *, full: bool) -> list[Value]:
-    """The falling values, U and V^H."""
+    """Gives the falling singular values, U and V^H."""
     batch, height, n = a.shape
     if height < n:
         values, u, vh = svd(blocks.adjoint(a), full=full)

@@ -19,7 +19,7 @@ from stablehlo_lowering.kernels.linear_algebra.routine import routine
 
 @routine(tiles=5, splits_columns=True)
 def _substitute(a: Value, b: Value, *, n: m.Index, lower: bool, unit: bool) -> list[Value]:
-    """The unknowns are kept apart from `b`, so that a zero pivot cannot spoil those before it."""
+    """Solves by substitution. `x` is kept apart from `b`, so a zero pivot spoils no earlier row."""
 
     def step(i: Value, b: Value, x: Value) -> list[Value]:
         j = i if lower else n - 1 - i
@@ -48,7 +48,7 @@ def solve(a: Value, b: Value, *, lower: bool, unit: bool = False) -> Value:
 
 @routine(tiles=5)
 def _cholesky_panel(a: Value, *, n: m.Index) -> list[Value]:
-    """Gives the factor's transpose. A pivot that is not positive leaves NaN on the diagonal."""
+    """Factors one panel. A pivot that is not positive leaves NaN on the diagonal."""
     place = m.positions(a.shape[0])
 
     def step(j: Value, a: Value, factor: Value) -> list[Value]:

@@ -51,7 +51,7 @@ def lower(op: Op) -> Sequence[Value]:
 
 @dataclass(frozen=True)
 class _Pallas:
-    """The cores take the tasks in turn."""
+    """A user's kernel, whose tasks the cores take in turn."""
 
     name: ClassVar[str] = "pallas"
     body: Graph

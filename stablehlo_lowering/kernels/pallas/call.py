@@ -36,7 +36,7 @@ class Ref:
 
 @dataclass(frozen=True)
 class Call:
-    """Arrays are known by their place in `refs`: inputs, then outputs, then scratch.
+    """A `pallas_call`. Arrays go by their place in `refs`: inputs, then outputs, then scratch.
 
     `step` takes the grid's indices. It reaches an `array` by `get` and `set`, whose operands are
     the block's corner, the position of each element along each axis of the block, a mask, and for

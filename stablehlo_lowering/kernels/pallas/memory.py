@@ -31,7 +31,7 @@ class Access:
 
 @dataclass
 class Memory:
-    """`buffers` has the kernel's argument for each array. Each core has its own part of scratch."""
+    """Emits a step's accesses. `buffers` numbers each array. Each core has its own scratch."""
 
     call: Call
     ranges: Ranges

@@ -52,7 +52,7 @@ def phases_of(call: Call, axis: int) -> Phases:
 
 
 def _part(step: Graph, roots: Collection[Op], results: Sequence[Value] = ()) -> Graph:
-    """The roots and the results, with whatever they need."""
+    """Cuts the step down to the roots, the results, and whatever they need."""
     kept, needed = [], set(results)
     for op in reversed(step.ops):
         if op in roots or needed.intersection(op.results):

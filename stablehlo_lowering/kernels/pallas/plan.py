@@ -25,7 +25,7 @@ Corner = tuple[int, Mapping[int, int]]
 
 @dataclass(frozen=True)
 class GridPlan:
-    """A task is one place along the `parallel` axes. It runs the other axes' steps in order."""
+    """How the grid runs. A task is a place along the `parallel` axes, and runs the others."""
 
     parallel: tuple[int, ...]
     held: Mapping[int, Sequence[Corner]]  # The blocks that are values throughout a task.
@@ -33,7 +33,7 @@ class GridPlan:
     owned: frozenset[int]  # The arrays of which no two tasks touch the same window.
 
     def tasks(self, call: Call) -> int | None:
-        """How many there are, if that is known and not 0."""
+        """The number of tasks, if that is known and not 0."""
         return math.prod(call.grid[axis] or 0 for axis in self.parallel) or None
 
 

@@ -13,7 +13,7 @@ RULES = Rules()
 
 @RULES.rule("reshape")
 def _reshape(op: Op) -> Value | None:
-    """One that only adds or drops axes of length 1 is a view."""
+    """A reshape that only adds or drops axes of length 1 is a view."""
     (x,), shape = op.operands, op.result.shape
     if (inner := x.made_by("reshape")) is not None:
         return ops.reshape(inner.operands[0], shape)

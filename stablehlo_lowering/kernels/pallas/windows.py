@@ -88,7 +88,7 @@ class Window:
         return in_kernel.Addresses(buffer, offset, self._extent, self._strides, self._indices)
 
     def load(self, buffer: int, base: Value | int, *, may_change: bool) -> Value:
-        """The array starts `base` elements into the buffer."""
+        """Loads the window from an array that starts `base` elements into the buffer."""
         is_dma = not self._indices and math.prod(self._shape) > 1
         pads = self._mask is not None and is_dma and all(map(ops.splat_value, self._take_mask()))
         at, type_ = self._addresses(buffer, base), Type(self._shape, self._ref.type.dtype)

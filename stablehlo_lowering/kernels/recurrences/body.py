@@ -19,7 +19,7 @@ _TEMPORARIES = 12  # Tiles, beside those that hold state or are on their way to 
 
 @dataclass(frozen=True)
 class Recurrence:
-    """`body(lane, count)` is what one lane does. It reaches its own elements by that index."""
+    """A loop as a kernel. `body(lane, count)` is one lane's work, and indexes its data by `lane`."""
 
     name: ClassVar[str] = "recurrence"
     body: Graph
@@ -27,7 +27,7 @@ class Recurrence:
     count: int
 
     def for_strip(self, width: int) -> Graph:
-        """What `width` lanes do, given the first, the count of trips, and how many are in use."""
+        """Traces `width` lanes. It takes the first lane, the count of trips, and the lanes in use."""
 
         def run(first: Value, count: Value, in_use: Value) -> list[Value]:
             return _Strip(width, first, in_use).run(self.body, first, count)
@@ -54,7 +54,7 @@ class Recurrence:
 
 
 class _Strip(Vectorizer):
-    """Neighbouring lanes lie side by side in memory, so one DMA moves an element for all."""
+    """Runs neighbouring lanes at once. They lie side by side, so one DMA serves them all."""
 
     def __init__(self, width: int, first: Value, in_use: Value) -> None:
         super().__init__(width, is_last=True)

@@ -36,7 +36,7 @@ class Element(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """`combine` takes a rank-0 array for each of the `sources`, and gives the element."""
+    """How an element is made: `combine` takes a rank-0 array for each of the `sources`."""
 
     sources: Sequence[Element]
     combine: Callable[..., Value]

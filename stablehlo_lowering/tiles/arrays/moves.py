@@ -24,7 +24,7 @@ from stablehlo_lowering.tiles.slices import part, resized, with_part
 def view(
     tiler: Tiler, x: TileArray, shape: Shape, starts: Sequence[int], steps: Sequence[AxisStep]
 ) -> TileArray:
-    """See `ops.view`."""
+    """Gives an `ops.view` of `x`, without a shuffle if it can."""
     walks = {axis: walk for axis, walk in enumerate(steps) if walk and walk[0] in x.axes}
     order = [own for own, _ in walks.values()]
     if not order:
@@ -128,7 +128,7 @@ def _shuffled(tiler: Tiler, lanes: Lanes, flat: TileArray) -> TileArray:
 
 
 def copied(tiler: Tiler, x: TileArray) -> TileArray:
-    """See `in_kernel.barrier`. Only a shuffle makes Huawei's compiler forget a vector's stride."""
+    """Copies `x` for a barrier. Only a shuffle makes Huawei's compiler forget a vector's stride."""
     axes = long_axes(x.shape)
     lanes = tiler.filled(x, axes)
     if len(axes) == 1:
@@ -198,7 +198,7 @@ def _update_by_mask(
     starts: Sequence[TileArray],
     strides: Sequence[int],
 ) -> TileArray:
-    """Along the `cut` axes, the piece is shorter than `x`."""
+    """Selects between `x` and the piece, which is the shorter along the `cut` axes."""
     hits, positions = [], {}
     for axis in cut:
         places, nearest = tiler.count(x.shape, axis), replace(starts[axis], shape=x.shape)
@@ -225,7 +225,7 @@ def join(tiler: Tiler, pieces: Sequence[TileArray], shape: Shape, axis: int) -> 
 
 
 def constant(tiler: Tiler, array: np.ndarray) -> TileArray:
-    """Huawei's compiler crashes on a literal tile, so each different element is selected in."""
+    """Selects in each different element, since Huawei's compiler crashes on a literal tile."""
     first, *rest = array.flat
     array = tiler.literal(first, array.dtype, array.shape)
     for position, value in enumerate(rest, 1):

@@ -58,7 +58,7 @@ def _summable(tiler: Tiler, x: TileArray, lanes: Lanes, contracted: int, depth: 
 
 
 def summed_products(body: Graph) -> list[Op]:
-    """If a loop does nothing but add one product to each carry, those products."""
+    """Finds the products of a loop that does nothing but add one to each carry."""
     carries, found = body.parameters[1:], []
     uses = Counter(x for op in body.ops for x in op.operands) + Counter(body.results)
     for carry, result in zip(carries, body.results, strict=False):

@@ -35,7 +35,7 @@ class TileArray:
 
     @staticmethod
     def of(tile: Tile, value: Value) -> TileArray:
-        """The value, from a tile that has all its axes. Booleans may come as numbers."""
+        """Wraps a tile that has all the value's axes. Booleans may come as numbers."""
         lanes = Lanes(tile.to("i1") if value.dtype == dtypes.BOOL else tile, value.dtype)
         return TileArray(lanes, value.shape, long_axes(value.shape))
 
@@ -48,7 +48,7 @@ class TileArray:
         return self.lanes.dtype
 
     def integer(self) -> Integer:
-        """A scalar, for use as a length or a position."""
+        """This scalar as a length or a position."""
         known = self.lanes.constant
         return self.lanes.tile.to("index") if known is None else int(known)
 
@@ -62,7 +62,7 @@ def long_axes(shape: Shape) -> Axes:
 
 
 def moved(lanes: Lanes, move: Callable[[Tile], Tile]) -> Lanes:
-    """As `Lanes.map`, but lanes that stay where they are keep their stored form."""
+    """Moves lanes as `Lanes.map` does, but those that stay put keep their stored form."""
     tile = move(lanes.tile)
     return lanes if tile is lanes.tile else lanes.map(lambda _: tile)
 
@@ -98,7 +98,7 @@ class Tiler:
         return moved(array.lanes, repeated)
 
     def filled(self, array: TileArray, axes: Axes) -> Lanes:
-        """As `spread`, but a scalar fills the tile."""
+        """Repeats the array as `spread` does, and fills the tile with a scalar too."""
         shape = self.tile_shape(array.shape, axes)
         return moved(self.spread(array, axes), lambda x: x.splat(shape))
 

@@ -19,7 +19,9 @@ _DMA_AXES = 3
 
 
 class Transfer:
-    """A kernel with products has three cores, and nothing orders their accesses to a buffer. So one
+    """One load or store.
+
+    A kernel with products has three cores, and nothing orders their accesses to a buffer. So one
     that is revisited must be moved `on_one_core`: not by the cube, nor in halves.
     """
 

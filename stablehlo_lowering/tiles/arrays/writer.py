@@ -52,10 +52,9 @@ class _Writer:
 
     def _write(self, graph: Graph, op: Op, operands: list[TileArray]) -> list[TileArray]:
         if op.name == "loop":
-            products = summed_products(op.regions[0])
-            return (
-                self._sums(graph, op, products, operands) if products else self._loop(op, operands)
-            )
+            if products := summed_products(op.regions[0]):
+                return self._sums(graph, op, products, operands)
+            return self._loop(op, operands)
         if op.name == "store":
             is_any, mask, value = operands[-3:]
             with only_if(self._k, is_any.lanes.tile):
@@ -74,9 +73,8 @@ class _Writer:
         tiler, (shape, dtype) = self._tiler, op.result.type
         match op.name:
             case "load":
-                return self._transfer(op, operands).load(
-                    dtype, may_change=op.effect, pads=op["pads"]
-                )
+                transfer = self._transfer(op, operands)
+                return transfer.load(dtype, may_change=op.effect, pads=op["pads"])
             case "constant":
                 array = ops.literal(op.result)
                 if array is None or array.size > _LONGEST_LITERAL:
@@ -132,7 +130,7 @@ class _Writer:
     def _sums(
         self, graph: Graph, op: Op, products: Sequence[Op], operands: Sequence[TileArray]
     ) -> list[TileArray]:
-        """A loop whose sums stay on the cube."""
+        """Writes a loop whose sums stay on the cube."""
         tiler, (body,) = self._tiler, op.regions
         start, stop, step = _bounds(op, operands)
         others = tuple(x for x in body.ops if x not in products and x.result not in body.results)
@@ -150,7 +148,7 @@ class _Writer:
         return list(map(finished, tiles, op.results, operands[3:]))
 
     def tile_of(self, array: TileArray) -> Tile:
-        """The inverse of `TileArray.of`. A mask's lanes are packed, so it becomes numbers."""
+        """Undoes `TileArray.of`. A mask's lanes are packed, so it becomes numbers."""
         tile = elementwise.exact(self._tiler.filled(array, long_axes(array.shape))).tile
         return tile.to("f32") if tile.element == "i1" and tile.shape else tile
 
@@ -199,7 +197,7 @@ def evaluate(k: KernelBuilder, function: Graph, arguments: Sequence[Lanes]) -> l
 def on_demand(
     k: KernelBuilder, function: Graph, argument: Callable[[Value], Lanes], shape: tuple[int, int]
 ) -> Callable[[Value], Tile]:
-    """Like `evaluate`, but each value is computed when first asked for, so few tiles stay alive.
+    """Evaluates each value of a function only when asked for it, so that few tiles stay alive.
 
     `argument` gives a parameter's tile. No lane is read as a scalar, which channels would forbid.
     """

@@ -129,6 +129,16 @@ def test_many_small_matrices_share_their_launches():
     assert report.total.launches < 16 and report.total.vector_calls < 10 * len(a)
 
 
+def test_matrices_in_lanes_take_their_own_pivots_and_sweeps():
+    a = np.tile(awkward(3), (13, 1, 1))
+    q, r, order = on_npu(functools.partial(lax.linalg.qr, pivoting=True), a)
+    assert_close(q @ r, np.take_along_axis(a, order[:, None], 2))
+    assert (np.diff(abs(np.diagonal(r, 0, 1, 2))) < 1e-6).all()
+    t, z = on_npu(lax.linalg.schur, a)
+    assert_close(z @ t @ adjoint(z), a)
+    assert not t[:, 2, 0].any() and not (t[:, 1, 0] * t[:, 2, 1]).any()
+
+
 def test_eigh():
     n = 7
     a = np.tril(awkward(n)) + adjoint(np.tril(awkward(n), -1))
