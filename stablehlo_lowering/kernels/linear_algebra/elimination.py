@@ -39,7 +39,7 @@ def _eliminate(columns: Value, *, steps: m.Index) -> list[Value]:
 
 
 def lu(a: Value) -> tuple[Value, Value, Value]:
-    """Gives both factors in one matrix, the row that each step swapped with, and the rows' order."""
+    """Gives both factors in one matrix, the row that each step swapped in, and the rows' order."""
     _, height, width = a.shape
     steps, panel = min(height, width), _eliminate.panel(a.dtype, height)
     if width <= panel or _eliminate.fits(a.dtype, (width, height)):

@@ -105,7 +105,7 @@ class Tracer:
         return self.loop((number(0), ops.convert(count, I32), number(1)), body, carries, written)
 
     def _case(self, op: Op, index: Value, captured: Sequence[Value]) -> list[Value]:
-        """Makes each branch a loop of one trip or none. One that computes nothing gives the start."""
+        """Makes each branch a loop of one trip or none. An idle branch gives their carries."""
         idle = next((x for x in op.regions if all(y.is_free for y in x.ops)), None)
         zeros = [ops.full(x.shape, 0, x.dtype) for x in op.results]
         results = zeros if idle is None else self.run(idle, *captured)

@@ -19,7 +19,7 @@ _TEMPORARIES = 12  # Tiles, beside those that hold state or are on their way to 
 
 @dataclass(frozen=True)
 class Recurrence:
-    """A loop as a kernel. `body(lane, count)` is one lane's work, and indexes its data by `lane`."""
+    """A loop as a kernel. `body(lane, count)` is one lane's work, on data indexed by `lane`."""
 
     name: ClassVar[str] = "recurrence"
     body: Graph
@@ -27,7 +27,7 @@ class Recurrence:
     count: int
 
     def for_strip(self, width: int) -> Graph:
-        """Traces `width` lanes. It takes the first lane, the count of trips, and the lanes in use."""
+        """Traces `width` lanes. The parameters are the first, the trips, and those in use."""
 
         def run(first: Value, count: Value, in_use: Value) -> list[Value]:
             return _Strip(width, first, in_use).run(self.body, first, count)

@@ -226,13 +226,11 @@ def join(tiler: Tiler, pieces: Sequence[TileArray], shape: Shape, axis: int) -> 
 
 def constant(tiler: Tiler, array: np.ndarray) -> TileArray:
     """Selects in each different element, since Huawei's compiler crashes on a literal tile."""
-    first, *rest = array.flat
-    array = tiler.literal(first, array.dtype, array.shape)
+    shape, dtype, (first, *rest) = array.shape, array.dtype, array.flat
+    result = tiler.literal(first, dtype, shape)
     for position, value in enumerate(rest, 1):
         if value.tobytes() != first.tobytes():
-            flat = _flat_positions(tiler, array.shape)
+            flat = _flat_positions(tiler, shape)
             hit = tiler.apply("compare", flat, position, dtype=BOOL, direction="EQ")
-            array = tiler.apply(
-                "select", hit, tiler.literal(value, array.dtype, array.shape), array
-            )
-    return array
+            result = tiler.apply("select", hit, tiler.literal(value, dtype, shape), result)
+    return result

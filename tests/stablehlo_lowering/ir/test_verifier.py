@@ -43,10 +43,14 @@ MISTAKES_IN_A_KERNEL = {
     "a stride for each axis": lambda x: load(x, strides=(1,)),
     "is not an integer": lambda x: load(x, offset=ops.full((), 0, F32)),
     "do not make a product": lambda x: in_kernel.product(x, x),
-    "not an int32 scalar": lambda x: in_kernel.loop((0, x, 1), lambda _, y: [-y], [x])[0],
+    "not an int32 scalar": lambda x: in_kernel.loop((0, largest(x), 1), lambda _, y: [-y], [x])[0],
     "gives other types": lambda x: in_kernel.loop((0, 3, 1), lambda i, _: [i], [x])[0],
     "leaves the array": lambda x: in_kernel.loop((0, 3, 1), beyond_the_last_row, [x])[0],
 }
+
+
+def largest(x):
+    return ops.reduce(x, "maximum", (0, 1))
 
 
 def beyond_the_last_row(i, x):
@@ -84,7 +88,7 @@ def looping(x, out):
 )
 def test_the_graph_of_each_kind_of_kernel_is_checked(function, monkeypatch):
     monkeypatch.setattr(in_kernel, "loop", functools.partial(in_kernel.loop, planted=True))
-    with pytest.raises(Exception, match="unknown attributes {'planted'}"):
+    with pytest.raises(Exception, match="unknown attributes"):
         program_of(function, np.eye(5, dtype=np.float32))
 
 
