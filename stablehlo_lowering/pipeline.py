@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 from stablehlo_lowering.codegen import launches
@@ -10,7 +11,9 @@ from stablehlo_lowering.codegen.source import KernelSource
 from stablehlo_lowering.dump import Dump
 from stablehlo_lowering.frontend.importer import import_module
 from stablehlo_lowering.frontend.partition import tidy_partitioned
-from stablehlo_lowering.frontend.source import read_module
+from stablehlo_lowering.frontend.source import Source, read_module
+from stablehlo_lowering.ir.graph import Graph
+from stablehlo_lowering.ir.location import Remark
 from stablehlo_lowering.kernels.attention import fuse_attention
 from stablehlo_lowering.passes.idioms import replace_idioms
 from stablehlo_lowering.passes.layout import assign_layouts
@@ -20,6 +23,7 @@ from stablehlo_lowering.passes.placement import place_arrays
 from stablehlo_lowering.passes.prefetch import prefetch_weights
 from stablehlo_lowering.passes.quantised.rules import quantised_products
 from stablehlo_lowering.passes.recurrences import fuse_recurrences
+from stablehlo_lowering.passes.repeats import split_into_parts
 from stablehlo_lowering.passes.residuals import shrink_residuals
 from stablehlo_lowering.passes.rounding import skip_harmless_roundings
 from stablehlo_lowering.passes.short_pieces import select_short_pieces
@@ -38,6 +42,8 @@ from stablehlo_lowering.schedule.memory import Interface, assign_memory
 from stablehlo_lowering.schedule.ordering import order
 from stablehlo_lowering.schedule.overlap import hide_latency, mark_overlap
 from stablehlo_lowering.schedule.rematerialise import rematerialise
+from stablehlo_lowering.schedule.stitching import stitch
+from stablehlo_lowering.schedule.task import Block
 from stablehlo_lowering.schedule.tiling import choose_tiles
 from stablehlo_lowering.schedule.work import Plan, Work
 from stablehlo_lowering.target import Target
@@ -52,7 +58,6 @@ def compile_module(
     source = read_module(code, options)
     dump = Dump(dump_dir, source.name)
     dump.stage("stablehlo", source.module)
-    remarks: list[str] = []
 
     # Inline calls into a graph of our own.
     graph = import_module(source.module, has_rule)
@@ -60,6 +65,62 @@ def compile_module(
         graph = tidy_partitioned(graph)
     dump.graph("imported", graph, is_legal=False)
 
+    # Turn it into tasks. What it repeats, such as a layer, goes through that only once.
+    remarks: list[Remark] = []
+    is_on_device = not (source.host_arguments or source.host_results)
+    if is_on_device and (parts := split_into_parts(graph)):
+        blocks = []
+        for part in parts:
+            own: list[Remark] = []
+            marks = source if part is parts[0] else replace(source, donated=())
+            blocks.append(_tasks_of(part.graph, len(part.copies), marks, target, own, dump))
+            remarks += part.for_each_copy(own)
+        block = dump.stage("stitched", stitch(graph, parts, blocks))
+    else:
+        block = _tasks_of(graph, 1, source, target, remarks, dump)
+
+    # Decide when each task runs, and where its arrays lie.
+    interface = Interface.of(graph, source)
+    room = interface.room(target) - workspace_bytes(block, target)
+    block = dump.stage("ordered", order(block, interface.aliases))
+    block = dump.stage("rematerialised", rematerialise(block, target, room))
+    block = dump.stage("hidden", hide_latency(block, interface.aliases, target, room))
+    plan, constants = assign_memory(block, interface, target)
+    dump.stage("assigned", plan)
+
+    # Emit the kernels, batch their launches, and have Huawei's compiler compile them.
+    calls = launches.write_kernels(plan, target)
+    plan, binaries = _batch_and_compile(plan, calls, target, compiler, dump)
+    plan = dump.stage("batched", mark_overlap(plan, target))
+
+    # Give temporaries their addresses, and link.
+    arena, host_arena = lay_out(plan), lay_out(plan, on_host=True)
+    steps, kernels = link(plan, calls, binaries, arena.offsets | host_arena.offsets)
+    codes = {work: call.code for work, call in calls.items()}
+    program = Program(
+        name=source.name,
+        arguments=tuple(x.in_program() for x in interface.arguments),
+        results=tuple(x.in_program() for x in interface.results),
+        steps=steps,
+        kernels=kernels,
+        constants=constants,
+        arena_size=arena.size,
+        host_arena_size=host_arena.size,
+        host_arguments=interface.host_arguments,
+        host_results=interface.host_results,
+        donated=source.donated,
+        aliases=tuple(interface.aliases.items()),
+        argument_shardings=source.argument_shardings,
+        result_shardings=source.result_shardings,
+        cost=cost_of(plan, codes, interface, [*map(str, remarks)], target),
+    )
+    return dump.stage("program", program, describe)
+
+
+def _tasks_of(
+    graph: Graph, copies: int, source: Source, target: Target, remarks: list[Remark], dump: Dump
+) -> Block:
+    """Runs the passes and fusion on a graph that the program has so many `copies` of."""
     # Keep attention's scores out of memory.
     graph = dump.graph("attention", fuse_attention(graph, target, remarks), is_legal=False)
     # Compute `nonzero`, `searchsorted` and indexing by `arange` more directly than JAX spells them.
@@ -92,43 +153,9 @@ def compile_module(
     if source.allows_excess_precision:
         graph = dump.graph("unrounded", skip_harmless_roundings(graph))
 
-    # Group operations into tasks, and decide how and when each runs.
-    interface = Interface.of(graph, source)
-    block = dump.stage("fused", fuse(graph, target))
-    room = interface.room(target) - workspace_bytes(block, target)
-    block = dump.stage("tiled", choose_tiles(block, target))
-    block = dump.stage("ordered", order(block, interface.aliases))
-    block = dump.stage("rematerialised", rematerialise(block, target, room))
-    block = dump.stage("hidden", hide_latency(block, interface.aliases, target, room))
-    plan, constants = assign_memory(block, interface, target)
-    dump.stage("assigned", plan)
-
-    # Emit the kernels, batch their launches, and have Huawei's compiler compile them.
-    calls = launches.write_kernels(plan, target)
-    plan, binaries = _batch_and_compile(plan, calls, target, compiler, dump)
-    plan = dump.stage("batched", mark_overlap(plan, target))
-
-    # Give temporaries their addresses, and link.
-    arena, host_arena = lay_out(plan), lay_out(plan, on_host=True)
-    steps, kernels = link(plan, calls, binaries, arena.offsets | host_arena.offsets)
-    program = Program(
-        name=source.name,
-        arguments=tuple(x.in_program() for x in interface.arguments),
-        results=tuple(x.in_program() for x in interface.results),
-        steps=steps,
-        kernels=kernels,
-        constants=constants,
-        arena_size=arena.size,
-        host_arena_size=host_arena.size,
-        host_arguments=interface.host_arguments,
-        host_results=interface.host_results,
-        donated=source.donated,
-        aliases=tuple(interface.aliases.items()),
-        argument_shardings=source.argument_shardings,
-        result_shardings=source.result_shardings,
-        cost=cost_of(plan, {x: call.code for x, call in calls.items()}, interface, remarks, target),
-    )
-    return dump.stage("program", program, describe)
+    # Group operations into tasks, and give each fusion its tile.
+    block = dump.stage("fused", fuse(graph, target, copies))
+    return dump.stage("tiled", choose_tiles(block, target))
 
 
 def _batch_and_compile(

@@ -88,6 +88,8 @@ DEFINITIONS: dict[str, Definition] = {
     "fold": Definition(Role.REDUCING, ("axes",)),
     "matmul": Definition(Role.OPAQUE, ("swapped", "hf32"), ("may_narrow",)),
     "transfer": Definition(Role.OPAQUE, ("to_host",)),
+    "send": Definition(Role.OPAQUE, ("channel",)),  # Between the parts of `passes/repeats/`.
+    "receive": Definition(Role.OPAQUE, ("channel",)),
     "step": Definition(Role.OPAQUE, ("step", "ties"), (), Overwrites.TIES),
     "kernel": Definition(Role.OPAQUE, ("design", "ties"), (), Overwrites.TIES),
     "case": Definition(Role.CONTROL, (), ("ties",), Overwrites.TIES),

@@ -6,6 +6,7 @@ is a table of rules and a call to `rewrite`. What a rule emits is offered to the
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 from collections import Counter
@@ -191,6 +192,12 @@ class Op:
         """The operands, with each one that is worked on in place standing as its result."""
         tied = {operand: self.results[result] for result, operand in self.ties.items()}
         return [tied.get(position, x) for position, x in enumerate(self.operands)]
+
+    def relocated(self, locations: Mapping[Location, Location]) -> Op:
+        """The same operation on the same values, at the source location that replaces its own."""
+        twin = copy.copy(self)
+        twin.location = locations.get(self.location, self.location)
+        return twin
 
     def signature(self) -> str:
         operands, results = (

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from pathlib import PurePath
+from typing import NamedTuple
 
 from jaxlib.mlir import ir
 
@@ -13,7 +14,7 @@ _LIBRARY = re.compile(r"/((site|dist)-packages/|jax_npu/(_|losses/))")
 _PLUMBING = re.compile(r"(while/body|closed_call)/")  # JAX's own scopes, which tell users nothing.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Location:
     """An MLIR location, and that of the call through which its function was inlined."""
 
@@ -53,3 +54,14 @@ class Location:
 
 class CallSite(Location):
     """The location of a call, which the inlined operations are placed under."""
+
+
+class Remark(NamedTuple):
+    """Tells the user what became of something in the program."""
+
+    subject: str
+    location: Location
+    outcome: str
+
+    def __str__(self) -> str:
+        return f"{self.subject} at {self.location.describe()}: {self.outcome}"

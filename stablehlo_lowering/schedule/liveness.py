@@ -22,7 +22,7 @@ class Holders:
         for task in tasks:
             if renames(task):
                 for result, operand in zip(task.op.results, task.op.operands, strict=True):
-                    self._renamed[result] = self(task.array(base(operand)))
+                    self._renamed[task.array(result)] = self(task.array(base(operand)))
 
     def __call__(self, value: Value) -> Value:
         value = base(value)

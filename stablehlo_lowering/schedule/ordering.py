@@ -29,10 +29,12 @@ def order(block: Block, successors: Mapping[int, int]) -> Block:
     return min(plain, replace(block, tasks=frugal), key=peak_bytes)
 
 
-def runnable(tasks: Sequence[Task]) -> tuple[Task, ...]:
-    """The nearest order in which every task follows those that it needs."""
-    positions = {task: float(position) for position, task in enumerate(tasks)}
-    return _list_schedule(positions, dependencies(tasks), {})
+def runnable(positions: Mapping[Task, float]) -> tuple[Task, ...]:
+    """The order nearest to the positions in which every task follows those that it needs.
+
+    Tasks with effects keep the order in which they are listed.
+    """
+    return _list_schedule(positions, dependencies(list(positions)), {})
 
 
 def dependencies(tasks: Sequence[Task], *, streams_in_order: bool = True) -> Edges:

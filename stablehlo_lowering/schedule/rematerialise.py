@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections import ChainMap, Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -127,23 +127,10 @@ def _with_repeats(block: Block, repeats: list[_Repeat]) -> Block:
         for repeat in due[time]:
             originals = [block.tasks[source] for source in repeat.sources]
             copies = {x: Value(x.type, x.op) for original in originals for x in original.writes}
-            tasks += [_renamed(original, ChainMap(copies, current)) for original in originals]
+            tasks += [original.renamed(ChainMap(copies, current)) for original in originals]
             current.update((x, copies[x]) for x in repeat.values)
-        tasks.append(_renamed(task, current))
+        tasks.append(task.renamed(current))
     return _without_unused(replace(block, tasks=tuple(tasks)))
-
-
-def _renamed(task: Task, arrays: Mapping[Value, Value]) -> Task:
-    changed = {x: arrays[x] for x in (*task.inputs, *task.writes) if x in arrays}
-    if not changed:
-        return task
-    return replace(
-        task,
-        reads=tuple(changed.get(x, x) for x in task.reads),
-        writes=tuple(changed.get(x, x) for x in task.writes),
-        ties=tuple((result, changed.get(start, start)) for result, start in task.ties),
-        stand_ins=changed | {x: changed.get(y, y) for x, y in task.stand_ins.items()},
-    )
 
 
 def _without_unused(block: Block) -> Block:

@@ -31,7 +31,7 @@ class Task:
     ties: tuple[tuple[Value, Value], ...] = ()
     blocks: tuple[Block, ...] = ()  # One for each of the operation's regions.
     tile: TileShape = field(default_factory=dict)
-    # The array that stands for a value of `op` or `body`, where that value is computed twice.
+    # The array that stands for a value of `op` or `body`, where the same work is done twice.
     stand_ins: Mapping[Value, Value] = field(default_factory=dict)
 
     @property
@@ -63,6 +63,19 @@ class Task:
 
     def array(self, value: Value) -> Value:
         return self.stand_ins.get(value, value)
+
+    def renamed(self, arrays: Mapping[Value, Value]) -> Task:
+        """The same work on other arrays."""
+        changed = {x: arrays[x] for x in (*self.inputs, *self.writes) if x in arrays}
+        if not changed:
+            return self
+        return replace(
+            self,
+            reads=tuple(changed.get(x, x) for x in self.reads),
+            writes=tuple(changed.get(x, x) for x in self.writes),
+            ties=tuple((changed.get(x, x), changed.get(start, start)) for x, start in self.ties),
+            stand_ins=changed | {x: changed.get(y, y) for x, y in self.stand_ins.items()},
+        )
 
     def can_overwrite(self, read: Value, written: Value) -> bool:
         """Whether the two may share memory, each element being read just before it is written."""

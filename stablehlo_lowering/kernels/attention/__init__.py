@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping
 from graphlib import CycleError
 
 from stablehlo_lowering.ir.graph import Graph, Value
+from stablehlo_lowering.ir.location import Remark
 from stablehlo_lowering.kernels.attention import blocks, scans
 from stablehlo_lowering.kernels.attention.decoding import decoded
 from stablehlo_lowering.kernels.attention.decoding_plan import plan_decoding
@@ -39,7 +40,7 @@ QUERY_TILE, FEWEST_KEYS, FEWEST_SCORES = 128, 64, 1 << 18
 FEW_QUERIES = QUERY_TILE // 2
 
 
-def fuse_attention(graph: Graph, target: Target, remarks: list[str]) -> Graph:
+def fuse_attention(graph: Graph, target: Target, remarks: list[Remark]) -> Graph:
     """Adds a remark for each attention, which says what became of it and why."""
     if not any(op.name == "exponential" for op in graph.walk()):
         return graph
@@ -73,7 +74,7 @@ def fuse_attention(graph: Graph, target: Target, remarks: list[str]) -> Graph:
         graph = substituted(graph, [], inner)
         outcomes = ["stored, because an attention's operands depend on its results"] * len(regions)
     for region, outcome in zip(regions, outcomes, strict=True):
-        remarks.append(f"{region} at {region.scores.op.location.describe()}: {outcome}")
+        remarks.append(Remark(str(region), region.scores.op.location, outcome))
     return graph
 
 

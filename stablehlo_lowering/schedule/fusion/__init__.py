@@ -27,10 +27,13 @@ from stablehlo_lowering.schedule.task import Block, Task
 from stablehlo_lowering.target import Target
 
 
-def fuse(graph: Graph, target: Target) -> Block:
-    """Tasks in the order of the graph, as far as fusion allows. Regions become blocks."""
+def fuse(graph: Graph, target: Target, copies: int = 1) -> Block:
+    """Tasks in the order of the graph, as far as fusion allows. Regions become blocks.
+
+    The program has so many `copies` of the graph, whose kernels may share launches.
+    """
     members = Members(graph, target)
-    groups = merged_groups(graph, members)
+    groups = merged_groups(graph, members, copies)
 
     stored = {base(x) for x in graph.results}
     stored.update(x for op in graph.ops for x in needed_in_memory(op))
@@ -55,7 +58,7 @@ def fuse(graph: Graph, target: Target) -> Block:
             writes = tuple(x for x in op.results if x.size)
             tasks.append(Task(op, None, tuple(stored_operands(op)), writes, tuple(ties), blocks))
     results = tuple(_filled(base(x), base(x).op, tasks) for x in graph.results)
-    return Block(graph.parameters, runnable(tasks), results)
+    return Block(graph.parameters, runnable({x: i for i, x in enumerate(tasks)}), results)
 
 
 def _fusion(

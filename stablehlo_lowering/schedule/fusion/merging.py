@@ -19,13 +19,13 @@ _UNFUSABLE = (Role.RENAMING, Role.OPAQUE, Role.CONTROL)
 _BATCH = 3  # So many tiny groups alike are left alone, to be one launch of one kernel.
 
 
-def merged_groups(graph: Graph, members: Members) -> list[Group]:
+def merged_groups(graph: Graph, members: Members, copies: int) -> list[Group]:
     merger = _Merger(graph, members)
     # Twice, because a group that has gained a reduction can take in smaller neighbours.
     for _ in range(2):
         merger.merge_with_producers()
         merger.merge_readers_of_one_array()
-    merger.merge_tiny()
+    merger.merge_tiny(copies)
     return [x for x in merger.groups if x.members or x.op.role in _UNFUSABLE]
 
 
@@ -114,7 +114,7 @@ class _Merger:
                 self._merge(member, reversed(earlier[value][-limits.MOST_CANDIDATES :]))
                 earlier[value].append(member)
 
-    def merge_tiny(self) -> None:
+    def merge_tiny(self, copies: int) -> None:
         """Saves launches."""
         forms = {
             group: (group.size, *(x.kind for m in group.members for x in m.body.expressions))
@@ -124,7 +124,7 @@ class _Merger:
         alike = Counter(forms.values())
         by_size: dict[int, list[Member]] = defaultdict(list)
         for group, form in forms.items():
-            if alike[form] < _BATCH and group.members:
+            if alike[form] * copies < _BATCH and group.members:
                 member, peers = group.members[0], by_size[group.size]
                 self._merge(member, reversed(peers[-limits.MOST_CANDIDATES :]))
                 peers.append(member)
