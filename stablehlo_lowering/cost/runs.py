@@ -99,11 +99,11 @@ class Runs:
                 self._values[result] = function(*operands)
 
     def inside(self, x: Instruction) -> Runs:
-        """The runs of a loop's or a condition's region. It runs once, if nothing says otherwise."""
+        """The runs of an instruction's region. It runs once, if nothing says otherwise."""
         assert x.region is not None
         each = np.ones(len(self.weights))
-        if x.name == "when":
-            return Runs(self, each * self.value(x.operands[0], 1))
+        if x.name != "loop":
+            return Runs(self, each * (self.value(x.operands[0], 1) if x.operands else 1))
         start, step = self.value(x.operands[0], 0), self.value(x.operands[2], 1)
         length = np.maximum(self.value(x.operands[1], start + step) - start, 0)
         # A likely length may be an average, and so need not be whole.

@@ -8,8 +8,8 @@ as the memory that all share.
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
 from weakref import WeakKeyDictionary
 
@@ -36,15 +36,7 @@ from stablehlo_lowering.target import Target
 from stablehlo_lowering.target.chips import BLOCK_BYTES, BURST_BYTES, SORT_RUN
 from stablehlo_lowering.tiles.designs import code_of
 
-# Seconds in each of a block's units. "serial" holds up the vector core's others. "issue" is the
-# scalar code that runs ahead of them, and "cube" is the time of the cube core's inner loops.
-# "handing" is the wait for tiles that pass between the two kinds of core, and "until lane" is how
-# long it takes until the scalar unit has the last lane that it reads.
-Seconds = defaultdict[str, Numbers]
-
 _FREE = ("constant", "block", "blocks", "one", "window", "signal", "convert", "bitcast")
-_VECTOR_PIPES = ("load", "vector", "store", "issue")
-_REPEAT_BITS = 2048
 
 _TIMINGS: WeakKeyDictionary[KernelCode, Timing] = WeakKeyDictionary()
 
@@ -62,6 +54,37 @@ def code_timing(code: KernelCode, target: Target) -> Timing:
     return _TIMINGS[code]
 
 
+@dataclass
+class _Spent:
+    """The seconds that one run of a region takes in each of a block's units."""
+
+    load: Numbers = 0.0
+    vector: Numbers = 0.0
+    store: Numbers = 0.0
+    scalar: Numbers = 0.0  # Scalar code that runs ahead of those three.
+    serial: Numbers = 0.0  # What holds them all up: inner loops, and scalar code that moves data.
+    cube_load: Numbers = 0.0
+    product: Numbers = 0.0
+    cube_store: Numbers = 0.0
+    cube_serial: Numbers = 0.0
+    handing: Numbers = 0.0  # The wait for tiles that pass between the two kinds of core.
+
+    @property
+    def latency(self) -> Numbers:
+        """The time of one pass through all of the vector core's units."""
+        return self.load + self.vector + self.store + self.scalar + self.serial
+
+    @property
+    def interval(self) -> Numbers:
+        """The time from one trip to the next, if they overlap."""
+        return reduce(np.maximum, (self.load, self.vector, self.store, self.scalar)) + self.serial
+
+    @property
+    def on_cube(self) -> Numbers:
+        """The cube loads ahead, and half of its products' time hides behind its transfers."""
+        return np.maximum(self.cube_load, self.cube_store) + self.product / 2 + self.cube_serial
+
+
 class _Walk:
     def __init__(self, code: KernelCode, target: Target) -> None:
         self._code, self._target, self._chip = code, target, target.chip
@@ -70,181 +93,158 @@ class _Walk:
         # The vector cores of a block with a cube each take their share of every tile.
         self._sharers = target.chip.cube.vector_cores if code.uses_cube else 1
         self._traffic = Traffic()
-        self._busy: dict[str, float] = defaultdict(float)
+        self._busy = {"memory": 0.0, "vector": 0.0, "scalar": 0.0}  # Of all cores together.
         self._flops = 0.0
 
     def timing(self) -> Timing:
-        code, runs = self._code, Runs.of(self._code)
-        spent = self._region(optimised(code.body), runs)
-        vector, cube = self._latency(spent), self._on_cube(spent)
-        blocks = (vector + cube if code.take_turns else np.maximum(vector, cube)) + spent["handing"]
-        longest = float(np.max(blocks))
-        cores = self._target.cube_cores if code.uses_cube else self._target.vector_cores
-        if code.uses_cube:
+        code, target, runs = self._code, self._target, Runs.of(self._code)
+        spent, _ = self._region(optimised(code.body), runs)
+        vector, cube = spent.latency, spent.on_cube
+        blocks = (vector + cube if code.take_turns else np.maximum(vector, cube)) + spent.handing
+        cores = target.cube_cores if code.uses_cube else target.vector_cores
+        if 2 * code.blocks <= cores:
+            bound = "few cores"
+        elif code.uses_cube:
             bound = "cube" if runs.sum(cube) > runs.sum(vector) else "vector"
         else:
-            bound = max(self._busy, key=self._busy.__getitem__, default="vector")
-        bound = "few cores" if 2 * code.blocks <= cores else bound
-        occupied = runs.sum(blocks) / cores
-        return self._traffic.timing(self._target, round(self._flops), bound, longest, occupied)
+            bound = max(self._busy, key=self._busy.__getitem__)
+        longest, average = float(np.max(blocks)), runs.sum(blocks) / cores
+        return self._traffic.timing(target, round(self._flops), bound, longest, average)
 
-    # How the units' times combine.
-
-    def _latency(self, spent: Seconds) -> Numbers:
-        """The time of one pass through all of the vector core's units."""
-        return sum(spent[x] for x in (*_VECTOR_PIPES, "serial"))
-
-    def _on_cube(self, spent: Seconds) -> Numbers:
-        """The cube loads ahead, and half of its products' time hides behind its transfers."""
-        transfers = np.maximum(spent["cube load"], spent["cube store"])
-        return spent["cube"] + transfers + spent["product"] / 2
-
-    def _nested(self, x: Instruction, runs: Runs, spent: Seconds) -> None:
-        """The first trip passes through every unit, and each later one waits for the slowest."""
-        assert x.region is not None
-        if not (inner := runs.inside(x)).total:
-            return
-        each = self._region(x.region, inner)
-        each["issue"] += self._cycle
-        if x.name == "when" or each.keys() <= {
-            "load",
-            "issue",
-            "until lane",
-        }:  # It joins the work around it.
-            is_scalar_code = x.name == "loop" and "load" not in each
-            for unit, seconds in each.items():
-                spent["serial" if is_scalar_code else unit] += inner.sum_in_outer(seconds)
-            return
-        latency = self._latency(each)
-        interval = reduce(np.maximum, [each[x] for x in _VECTOR_PIPES]) + each["serial"]
-        waits = _waits_for_memory(x.region)
-        if self._code.take_turns or (waits and any(map(gives_lane, x.region.instructions))):
-            interval = latency
-        elif waits:
-            interval += each["store"]
-        if "until lane" in each:  # The scalar unit starts the next trip's loads only then.
-            interval = np.maximum(interval, each["until lane"] + each["serial"])
-        filling = inner.sum(latency - interval) / inner.total * (inner.counts > 0)
-        spent["serial"] += inner.sum_in_outer(interval) + filling
-        if self._code.uses_cube:
-            spent["cube"] += inner.sum_in_outer(self._on_cube(each))
-            spent["handing"] += inner.sum_in_outer(each["handing"])
-
-    # What each instruction takes.
-
-    def _region(self, region: Region, runs: Runs) -> Seconds:
-        spent: Seconds = defaultdict(float)
-        first_load = None
+    def _region(self, region: Region, runs: Runs) -> tuple[_Spent, Numbers]:
+        """Also gives the time until the scalar unit has the last loaded lane that it reads."""
+        spent, first_load, until_lane = _Spent(), None, 0.0
         for x in region.instructions:
-            if x.name == "load_parts" and x.region is not None:
-                for unit, seconds in self._region(x.region, runs).items():
-                    spent[unit] += seconds
-            elif x.region is not None:
+            if x.region is not None:
                 self._nested(x, runs, spent)
             elif x.name in ("load", "fetch", "store", "read"):
                 self._transfer(x, runs, spent)
             elif x.name == "product":
                 self._product(x, runs, spent)
+            elif x.name == "await" and x["on_cube"]:
+                spent.cube_serial += self._chip.latency_seconds / 2
             elif x.name == "await":
-                spent["cube" if x["on_cube"] else "serial"] += self._chip.latency_seconds / 2
+                spent.serial += self._chip.latency_seconds / 2
             elif x not in self._sides.on_cube:
                 self._compute(x, runs, spent)
-            if first_load is None and x.name == "load":
-                first_load = spent["load"]
-            elif first_load is not None and gives_lane(x):
-                spent["until lane"] = first_load + spent.get("vector", 0)
             for tile in self._sides.handed_over.intersection(x.results):
-                self._hand_over(tile, tile.source in self._sides.on_cube, runs, spent)
-        for unit, name in ("load", "memory"), ("vector", "vector"), ("issue", "scalar"):
-            if unit in spent:
-                self._busy[name] += runs.sum(spent[unit])
-        return spent
+                self._hand_over(tile, runs, spent)
+            if first_load is None and x.name == "load":
+                first_load = np.copy(spent.load)
+            elif first_load is not None and gives_lane(x):
+                until_lane = first_load + spent.vector
+        return spent, until_lane
 
-    def _compute(self, x: Instruction, runs: Runs, spent: Seconds) -> None:
-        if x.results and not x.results[0].shape and x.name != "reduce":
+    def _nested(self, x: Instruction, runs: Runs, spent: _Spent) -> None:
+        """The first trip passes through every unit, and each later one waits for the slowest."""
+        assert x.region is not None
+        if not (inner := runs.inside(x)).total:
+            return
+        each, until_lane = self._region(x.region, inner)
+        each.scalar += self._cycle
+        only_loads = np.any(each.load) and not np.any(each.vector + each.store + each.serial)
+        if x.name != "loop" or only_loads:  # Its work joins that around it.
+            for unit, seconds in vars(each).items():
+                setattr(spent, unit, getattr(spent, unit) + inner.sum_in_outer(seconds))
+            return
+        interval = each.interval
+        if _waits_for_memory(x.region):
+            has_chosen_place = any(map(gives_lane, x.region.instructions))
+            interval = each.latency if has_chosen_place else interval + each.store
+        # The scalar unit starts the next trip's loads only when it has had its lanes.
+        interval = np.maximum(interval, until_lane + each.serial)
+        interval = each.latency if self._code.take_turns else interval
+        filling = inner.sum(each.latency - interval) / inner.total * (inner.counts > 0)
+        spent.serial += inner.sum_in_outer(interval) + filling
+        if self._code.uses_cube:
+            spent.cube_serial += inner.sum_in_outer(each.on_cube)
+            spent.handing += inner.sum_in_outer(each.handing)
+
+    def _compute(self, x: Instruction, runs: Runs, spent: _Spent) -> None:
+        is_scalar = bool(x.results) and not x.results[0].shape and x.name != "reduce"
+        if is_scalar:
             runs.evaluate(x)
-            if x.name not in _FREE:
-                spent["issue"] += self._cycle
-            return
-        if x.name == "set_lane":
-            spent["issue"] += self._cycle
-        if not (cost := instruction_cost(x)).calls:
-            return
-        core, tiles = self._chip.vector, _tiles_of(x)
-        lanes = max(math.prod(y.shape) for y in tiles) / self._sharers
-        bits = max(math.prod(y.shape) * BITS[y.element] for y in tiles) / self._sharers
-        if not self._code.uses_cube:
-            self._flops += runs.total * lanes
-        if cost.scalar_operations:
-            spent["serial"] += cost.scalar_operations * lanes * self._cycle
-            self._busy["scalar"] += runs.total * cost.scalar_operations * lanes * self._cycle
-            return
-        special = {"shuffle": core.shuffle_cycles, "compress": core.compress_cycles}
-        cycles: float = core.call_cycles + special.get(x.name, cost.cycles) * math.ceil(
-            bits / _REPEAT_BITS
-        )
-        *rows, width = x.operands[0].shape or (1,) if x.operands else (1,)
-        if x.name == "shuffle":  # Its lanes first become addresses.
-            cycles += core.call_cycles + 2 * math.ceil(bits / _REPEAT_BITS)
-        elif x.name == "reduce" and x["axis"] == len(rows):
-            cycles += core.row_total_cycles * math.prod(rows) / self._sharers
-        elif x.name == "sort":  # The unit orders short runs, and then merges them four at a time.
-            rounds = max(math.ceil(math.log2(max(width / SORT_RUN, 1)) / 2), 1)
-            merging = width * (core.sort_cycles + rounds * core.merge_cycles)
-            cycles = math.prod(rows) * ((4 + rounds) * core.call_cycles + merging)
-        spent["vector"] += cycles * self._cycle
+        if (is_scalar and x.name not in _FREE) or x.name == "set_lane":
+            spent.scalar += self._cycle
+            self._busy["scalar"] += runs.total * self._cycle
+        elif (cost := instruction_cost(x)).calls:
+            lanes = max(math.prod(y.shape) for y in _tiles_of(x)) / self._sharers
+            self._flops += 0 if self._code.uses_cube else runs.total * lanes
+            if cost.scalar_operations:
+                spent.serial += (seconds := cost.scalar_operations * lanes * self._cycle)
+            else:
+                spent.vector += (seconds := self._vector_cycles(x, cost.cycles) * self._cycle)
+            self._busy["scalar" if cost.scalar_operations else "vector"] += runs.total * seconds
 
-    def _transfer(self, x: Instruction, runs: Runs, spent: Seconds) -> None:
+    def _vector_cycles(self, x: Instruction, for_each_repeat: int) -> float:
+        core, (*rows, width) = self._chip.vector, (x.operands or x.results)[0].shape
+        bits = max(math.prod(y.shape) * BITS[y.element] for y in _tiles_of(x)) / self._sharers
+        repeats = math.ceil(bits / (core.lanes * BITS["f32"]))
+        match x.name:
+            case "shuffle":  # Another call first makes addresses of the lanes.
+                return 2 * core.call_cycles + (core.shuffle_cycles + for_each_repeat) * repeats
+            case "compress":
+                return core.call_cycles + core.compress_cycles * repeats
+            case "sort":  # The unit orders short runs, and then merges them four at a time.
+                rounds = max(math.ceil(math.log2(max(width / SORT_RUN, 1)) / 2), 1)
+                merging = width * (core.sort_cycles + rounds * core.merge_cycles)
+                return math.prod(rows) * ((4 + rounds) * core.call_cycles + merging)
+        totals = math.prod(rows) / self._sharers if x.attrs.get("axis") == len(rows) else 0
+        return core.call_cycles + for_each_repeat * repeats + totals * core.row_total_cycles
+
+    def _transfer(self, x: Instruction, runs: Runs, spent: _Spent) -> None:
         is_store = x.name == "store"
         window = Window.of(x.operands[is_store])
-        tile = x.operands[0] if is_store else x.results[0] if x.results else None
-        whole = tile.shape if tile is not None and tile.shape else [1] * len(window.extent)
+        # An extent that data decides is taken to be the whole tile's.
+        whole = (x.results or x.operands)[0].shape or [1] * len(window.extent)
         extent = [runs.value(*pair) for pair in zip(window.extent, whole, strict=True)]
-        strides = [runs.value(y, 0) for y in window.strides]
         itemsize, elements = element_bytes(window.buffer.element), math.prod(extent)
-        bursts = elements / _contiguous_run(extent, strides)
-        assert window.buffer.source is not None
-        array: Array = window.buffer.source["value"]
-        size = runs.sum(elements) * itemsize
-        self._traffic.add(array, size, runs.sum(bursts), is_store=is_store)
+        bursts = elements / _contiguous_run(extent, [runs.value(y, 0) for y in window.strides])
+        size = elements * itemsize
+        self._traffic.add(window.array, runs.sum(size), runs.sum(bursts), is_store=is_store)
         if x.name == "read":
-            spent["serial"] += self._chip.latency_seconds
+            spent.serial += self._chip.latency_seconds
             self._busy["scalar"] += runs.total * self._chip.latency_seconds
-        elif x in self._sides.on_cube:
-            self._cube_transfer(
-                np.maximum(elements * itemsize, bursts * BURST_BYTES), is_store, spent
-            )
+        elif x in self._sides.on_cube:  # Its rates are those of tiles, so only short bursts add.
+            self._cube_dma(np.maximum(size, bursts * BURST_BYTES), is_store, spent)
         else:
-            row = extent[-1] if window.strides[-1] == 1 else 1
-            padded = elements / row * np.ceil(row * itemsize / BLOCK_BYTES) * BLOCK_BYTES
-            shares = padded / self._sharers, bursts / self._sharers
-            unit = "store" if is_store else "load"
-            spent[unit] = spent[unit] + machine.dma_seconds(
-                self._target, *shares, is_store=is_store
-            )
-            if x.name == "load" and x.operands[1:] and tile is not None:  # It is padded first.
-                repeats = math.prod(tile.shape) * itemsize * 8 / _REPEAT_BITS
-                spent["vector"] += (self._chip.vector.call_cycles + repeats) * self._cycle
+            row = itemsize * (extent[-1] if window.strides[-1] == 1 else 1)
+            padded = size / row * np.ceil(row / BLOCK_BYTES) * BLOCK_BYTES
+            self._vector_dma(padded, bursts, is_store, runs, spent)
+            if x.name == "load" and x.operands[1:]:  # The tile is filled with its padding first.
+                spent.vector += self._vector_cycles(replace(x, operands=()), 1) * self._cycle
 
-    def _cube_transfer(self, size: Numbers, is_store: bool, spent: Seconds) -> None:
-        rate = self._chip.cube.store_rate if is_store else self._chip.cube.load_rate
-        spent["cube store" if is_store else "cube load"] += self._chip.latency_seconds + size / rate
+    def _vector_dma(
+        self, size: Numbers, bursts: Numbers, is_store: bool, runs: Runs, spent: _Spent
+    ) -> None:
+        shares = size / self._sharers, bursts / self._sharers
+        seconds = machine.dma_seconds(self._target, *shares, is_store=is_store)
+        if is_store:
+            spent.store += seconds
+        else:
+            spent.load += seconds
+            self._busy["memory"] += runs.sum(seconds)
 
-    def _product(self, x: Instruction, runs: Runs, spent: Seconds) -> None:
+    def _cube_dma(self, size: Numbers, is_store: bool, spent: _Spent) -> None:
+        if is_store:
+            spent.cube_store += self._chip.latency_seconds + size / self._chip.cube.store_rate
+        else:
+            spent.cube_load += self._chip.latency_seconds + size / self._chip.cube.load_rate
+
+    def _product(self, x: Instruction, runs: Runs, spent: _Spent) -> None:
         left, right, _ = x.operands
         (m, k), n = left.shape, right.shape[1]
         seconds = machine.cube_seconds(self._target, 1, m, n, k, element_bytes(left.element))
-        spent["product"] += seconds * self._target.cube_cores
+        spent.product += seconds * self._target.cube_cores
         self._flops += runs.total * 2 * m * n * k
 
-    def _hand_over(self, tile: Register, from_cube: bool, runs: Runs, spent: Seconds) -> None:
+    def _hand_over(self, tile: Register, runs: Runs, spent: _Spent) -> None:
         """A tile passes between the two kinds of core through the L2 cache."""
         size = math.prod(tile.shape) * element_bytes(tile.element)
-        self._cube_transfer(size, from_cube, spent)
-        spent["load" if from_cube else "store"] += machine.dma_seconds(
-            self._target, size / self._sharers, 1, is_store=not from_cube
-        )
-        spent["handing"] += self._chip.latency_seconds
+        from_cube = tile.source in self._sides.on_cube
+        self._cube_dma(size, from_cube, spent)
+        self._vector_dma(size, self._sharers, not from_cube, runs, spent)
+        spent.handing += self._chip.latency_seconds
         workspace = Array(tile, size * self._code.blocks)
         for is_store in True, False:
             self._traffic.add(workspace, size * runs.total, 0, is_store=is_store)

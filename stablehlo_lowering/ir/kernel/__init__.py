@@ -106,6 +106,11 @@ class Window(NamedTuple):
     extent: Sequence[Register | int]
     strides: Sequence[Register | int]
 
+    @property
+    def array(self) -> Array:
+        assert self.buffer.source is not None
+        return self.buffer.source["value"]
+
     @staticmethod
     def of(window: Register) -> Window:
         assert window.source is not None
