@@ -64,7 +64,7 @@ class _Compact:
                 extent = [(stop - left).minimum(lanes)]
                 is_set = mask.load(row * length + left, (lanes,), extent=extent, pad=0).to("i1")
                 found, count = compress(k.iota(lanes) + left.to("i32"), is_set, k.target)
-                stored = count.minimum(size - done).likely(min(lanes, self.size))
+                stored = count.minimum(size - done).likely(lanes * min(self.size / self.length, 1))
                 with k.when(stored > 0):
                     columns.store(found, row * size + done, extent=[stored])
                 return [done + count]

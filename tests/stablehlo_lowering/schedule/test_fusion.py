@@ -222,3 +222,31 @@ def test_reversed_arrays_are_turned_and_looked_up_by_vector_code(function):
     x = normal(300, 200)
     assert not any("tensor.insert " in text for text in kernel_texts(function, x))
     assert_like_cpu(function, x, tolerance=0)
+
+
+NEARLY_ALIKE = {
+    "constant": (lambda x: x * 3, lambda x: x * 5),
+    "sign of zero": (lambda x: jnp.where(x > 0, x, 0.0), lambda x: jnp.where(x > 0, x, -0.0)),
+    "direction": (lambda x: jnp.where(x < 1, x, 2), lambda x: jnp.where(x > 1, x, 2)),
+    "order": (lambda x: x - x[::-1], lambda x: x[::-1] - x),
+    "offset": (lambda x: x[1:9] * 3, lambda x: x[2:10] * 3),
+    "kind": (lambda x: x.max(1), lambda x: x.min(1)),
+    "picked row": (lambda x: x[(x[:, 0] > 0) * 1], lambda x: x[(x[:, 0] > 0) * 2]),
+}
+
+
+@pytest.mark.parametrize("name", NEARLY_ALIKE)
+def test_fusions_that_are_nearly_alike_do_not_share_their_code(name):
+    """A kernel is built once for all fusions that have its form."""
+    x = normal(300, 40)
+    placed = jax.device_put(x, jax.devices("npu")[0])
+
+    def both(x):
+        return [
+            function(jax.lax.optimization_barrier(x + n))
+            for n in (0, 1)
+            for function in NEARLY_ALIKE[name]
+        ]
+
+    for ours, expected in zip(jax.jit(both)(placed), jax.jit(both)(x), strict=True):
+        assert np.asarray(ours).tobytes() == np.asarray(expected).tobytes()

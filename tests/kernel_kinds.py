@@ -1,0 +1,69 @@
+"""A small program for each of our kernels, by the name that the kernel has."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+
+import jax_npu
+from jax_npu import losses
+from tests.compiled_programs import normal
+
+
+def below(limit, *shape):
+    return np.random.default_rng(0).integers(0, limit, shape, np.int32)
+
+
+def half(*shape):
+    return normal(*shape).astype(jnp.bfloat16)
+
+
+def positive_definite(batch, side):
+    return np.tile(np.eye(side, dtype=np.float32) * side + 1, (batch, 1, 1))
+
+
+def capped_attention(q, k, v):
+    scores = jnp.tanh(jnp.einsum("hqd,hkd->hqk", q, k, preferred_element_type=jnp.float32))
+    scores = jnp.where(jnp.tri(q.shape[1], dtype=bool), scores, -1e30)
+    return jax.nn.softmax(scores).astype(v.dtype) @ v
+
+
+def decoding(q, k, v):
+    scores = jnp.einsum("bhd,btd->bht", q, k, preferred_element_type=jnp.float32)
+    return jax.nn.softmax(scores).astype(v.dtype) @ v
+
+
+def pallas_softmax(x):
+    def kernel(x, out):
+        out[...] = jax.nn.softmax(x[...])
+
+    rows = pl.BlockSpec((8, x.shape[1]), lambda i: (i, 0))
+    return pl.pallas_call(kernel, x, grid=len(x) // 8, in_specs=[rows], out_specs=rows)(x)
+
+
+def ctc(log_probs, labels):
+    return losses.ctc_loss(log_probs, labels, np.full(8, 100), np.full(8, 20))
+
+
+KINDS = {
+    "tiled": (jax.nn.softmax, normal(2048, 1000)),
+    "packed": (lambda x: (x * x).sum(1), normal(1 << 19, 3)),
+    "pallas": (pallas_softmax, normal(2048, 512)),
+    "recurrence": (lambda x: lax.fori_loop(0, 200, lambda _, y: y * y - 1, x), normal(8192)),
+    "routine": (jnp.linalg.cholesky, positive_definite(40, 32)),
+    "attention": (capped_attention, *[half(10, 1024, 64)] * 3),
+    "decoding_attention": (decoding, half(20, 8, 128), *[half(20, 2048, 128)] * 2),
+    "scatter_slabs": (lambda i: jnp.zeros(1000).at[i].add(1), below(1000, 1 << 18)),
+    "scatter_rows": (
+        lambda x, i, y: x.at[i].add(y),
+        *(normal(400, 4096), below(400, 400), normal(400, 4096)),
+    ),
+    "gather_elements": (lambda x, i: x[i], normal(100_000), below(100_000, 100_000)),
+    "sort_runs": (jnp.sort, normal(80, 2000)),
+    "merge_runs": (jnp.sort, normal(100_000)),
+    "scan_tiles": (jnp.cumsum, normal(1 << 19)),
+    "compact": (lambda x: jnp.nonzero(x > 1, size=50_000), normal(1 << 18)),
+    "cdist": (lambda a, b: jax_npu.cdist(a, b, 1.0), normal(512, 32), normal(512, 32)),
+    "ctc": (ctc, normal(100, 8, 30), 1 + below(29, 8, 20)),
+}
