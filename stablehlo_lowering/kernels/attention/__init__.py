@@ -1,10 +1,21 @@
 """Keeps attention's scores out of memory, forward and backward.
 
-`regions` finds each attention in the graph as it was imported. If `matching` can prove that it is
-one that the vendor's operator computes, `plan` and `fused` call that, or with few queries,
-`decoding` calls a kernel of ours. `sweeps` takes most other forms, in kernels that hold the
-user's arithmetic. `blocks` runs the rest a block of queries at a time. Before all that,
-`unstacking` and `sinking` undo what `scan` did to it.
+The modules in this folder read each attention once:
+
+    regions     finds all that is computed from its scores, by following `axes`
+    terms       reads that as what is done to each score, with its `masks`, and as reductions
+    algebra     takes terms apart, so that spellings of the same thing become equal
+    logits      reads the scale, the bias and the masks from the terms
+    softmax     proves that the outputs are those of a plain softmax, or its gradients
+
+Each sub-package is a plan for what was read, and the first that takes an attention runs it:
+
+    decoding    a plain softmax of few queries, in a kernel that reads a cache where it lies
+    vendor      any other plain softmax, in the vendor's operator
+    sweeps      almost any terms, in kernels that hold the program's own arithmetic
+    blocks      the rest, as written, but a block of queries at a time
+
+Before all that, `loops` undoes what `scan` did to the attention.
 """
 
 from __future__ import annotations
@@ -15,24 +26,24 @@ from graphlib import CycleError
 
 from stablehlo_lowering.ir.graph import Graph, Value
 from stablehlo_lowering.ir.location import Remark
-from stablehlo_lowering.kernels.attention import blocks, scans
-from stablehlo_lowering.kernels.attention.decoding import decoded
-from stablehlo_lowering.kernels.attention.decoding_plan import plan_decoding
-from stablehlo_lowering.kernels.attention.fused import fused
-from stablehlo_lowering.kernels.attention.plan import make_plan
+from stablehlo_lowering.kernels.attention import blocks
+from stablehlo_lowering.kernels.attention.decoding.launch import decoded
+from stablehlo_lowering.kernels.attention.decoding.plan import plan_decoding
+from stablehlo_lowering.kernels.attention.loops import scans
+from stablehlo_lowering.kernels.attention.loops.sinking import with_masks_sunk
+from stablehlo_lowering.kernels.attention.loops.unstacking import with_scores_unstacked
 from stablehlo_lowering.kernels.attention.regions import (
     Region,
     UnknownFormError,
     Users,
     find_regions,
 )
-from stablehlo_lowering.kernels.attention.scales import with_scales_folded
-from stablehlo_lowering.kernels.attention.sinking import with_masks_sunk
 from stablehlo_lowering.kernels.attention.softmax import read_attention
 from stablehlo_lowering.kernels.attention.substitution import Substitute, substituted
-from stablehlo_lowering.kernels.attention.sweeps import in_sweeps
+from stablehlo_lowering.kernels.attention.sweeps.launch import in_sweeps
 from stablehlo_lowering.kernels.attention.terms import Terms, with_terms
-from stablehlo_lowering.kernels.attention.unstacking import with_scores_unstacked
+from stablehlo_lowering.kernels.attention.vendor.calls import fused
+from stablehlo_lowering.kernels.attention.vendor.plan import make_plan
 from stablehlo_lowering.target import Target
 
 # The operator works on tiles of 128 queries, and a call costs about as much as ten small kernels.
@@ -50,18 +61,17 @@ def fuse_attention(graph: Graph, target: Target, remarks: list[Remark]) -> Graph
         for op in graph.ops
         if (new := tuple(fuse_attention(x, target, remarks) for x in op.regions)) != op.regions
     }
-    users = Users(graph)
-    regions = list(find_regions(graph, users))
+    regions = list(find_regions(graph, Users(graph)))
     stages = functools.cache(lambda: blocks.find_stages(graph, regions))
     substitutes: list[Substitute] = []
     outcomes = []
     for region in regions:
         try:
-            found, outcome = _fused(region, users, stages, target)
+            found, outcome = _fused(region, stages, target)
             substitutes += found
             outcomes.append(outcome)
         except UnknownFormError as reason:
-            if _is_stacked(region, users) and not _why_too_small(region):
+            if _is_stacked(region) and not _why_too_small(region):
                 outcomes.append("stored, because a scan keeps its scores; use jax.checkpoint")
             elif (rows := blocks.block_rows(region)) < region.query.size:
                 substitutes += blocks.in_blocks(region, stages())
@@ -92,24 +102,24 @@ def _why_too_small(region: Region) -> str | None:
 
 
 def _fused(
-    region: Region, users: Users, stages: Callable[[], Mapping[Value, int]], target: Target
+    region: Region, stages: Callable[[], Mapping[Value, int]], target: Target
 ) -> tuple[list[Substitute], str]:
     """The first plan that takes the region, and what to tell the user."""
 
     def for_few_queries(terms: Terms) -> tuple[list[Substitute], str]:
         _require("decoding_attention", target)
-        plan = plan_decoding(terms, read_attention(terms), users, target)
+        plan = plan_decoding(region, read_attention(terms), target)
         return [decoded(plan)], "fused as a decoding kernel"
 
     def for_many_queries(terms: Terms) -> tuple[list[Substitute], str]:
         try:
             _require("flash_attention", target)
-            call = make_plan(terms, with_scales_folded(read_attention(terms), users), users, target)
+            call = make_plan(region, read_attention(terms), target)
         except UnknownFormError as reason:
             if region.key.size <= QUERY_TILE and blocks.block_rows(region) == region.query.size:
                 raise  # Its scores stay in the L2 cache, and our kernels would mostly be starting.
             _require("attention_kernels", target)
-            sweeps = in_sweeps(terms, users, stages(), target)
+            sweeps = in_sweeps(terms, stages(), target)
             return sweeps, f"fused as generated kernels, because {reason}"
         return list(fused(call)), "fused as FlashAttentionScore"
 
@@ -125,10 +135,10 @@ def _require(feature: str, target: Target) -> None:
         raise UnknownFormError(f"JAX_NPU_DISABLE names {feature}")
 
 
-def _is_stacked(region: Region, users: Users) -> bool:
+def _is_stacked(region: Region) -> bool:
     return any(
         user is not None and user.name == scans.WRITE
         for x in region.escapes
         if region.is_score_like(x)
-        for user in users[x.value]
+        for user in region.users[x.value]
     )

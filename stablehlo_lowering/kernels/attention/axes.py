@@ -29,8 +29,9 @@ class Label(NamedTuple):
     stride: int = 1
 
 
+Labels = tuple[Label, ...]
 # For each axis of an array, the labels that were merged into it. An axis of length 1 has none.
-Axes = tuple[tuple[Label, ...], ...]
+Axes = tuple[Labels, ...]
 
 
 class Labelled(NamedTuple):

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 from stablehlo_lowering.ir.dots import precision_of, single_pass_type
 from stablehlo_lowering.ir.dtypes import BF16, F32, DType
-from stablehlo_lowering.ir.graph import Op
 from stablehlo_lowering.kernels.attention.algebra import ancestors
 from stablehlo_lowering.kernels.attention.axes import (
     Labelled,
@@ -19,7 +19,7 @@ from stablehlo_lowering.kernels.attention.regions import Users
 from stablehlo_lowering.kernels.attention.terms import InnerProduct, Terms
 
 
-def factor_dtype(product: Labelled, terms: Terms, users: Users) -> DType:
+def factor_dtype(product: Labelled, terms: Terms) -> DType:
     """The type in which a product of scores and a matrix may take its factors."""
     _, term, matrix = terms.reductions[product]
     assert isinstance(matrix, Labelled)
@@ -30,25 +30,23 @@ def factor_dtype(product: Labelled, terms: Terms, users: Users) -> DType:
     products = (x for x in ancestors(term) if isinstance(terms.leaves.get(x), InnerProduct))
     is_gradient = any(x is not terms.scores for x in products)
     may_round = is_gradient and dtype == BF16 and precision_of(product.op) == "DEFAULT"
-    return dtype if may_round and kept_dtype(product, users) == BF16 else F32
+    return dtype if may_round and kept_dtype(product, terms.region.users) == BF16 else F32
 
 
 def kept_dtype(x: Labelled, users: Users) -> DType:
     """The type in which the program keeps `x`, after moving it and scaling it."""
-    while x.value.dtype == F32 and (user := sole_user(x, users)) is not None:
-        if user.name != "convert" and not is_view(user.op) and as_scaling(user) is None:
-            break
-        x = user
-    return x.value.dtype
+    return next((y.value.dtype for y in (x, *copies_of(x, users)) if y.value.dtype != F32), F32)
 
 
-def sole_user(x: Labelled, users: Users) -> Labelled | None:
-    """The one array that is computed from `x`, if it has the same elements in some order."""
-    found: list[Op | None] = users[x.value]
-    if len(found) != 1 or found[0] is None:
-        return None
-    labelled = label_through(found[0], {x.value: x.axes})
-    return labelled[-1] if labelled and labelled[-1].value.size == x.value.size else None
+def copies_of(x: Labelled, users: Users) -> Iterator[Labelled]:
+    """Follows `x` for as long as its one user only moves, converts or scales it."""
+    while len(users[x.value]) == 1 and (op := users[x.value][0]):
+        if (labelled := label_through(op, {x.value: x.axes})) is None:
+            return
+        is_copy = op.name == "convert" or is_view(op) or as_scaling(labelled[-1])
+        if not is_copy or op.result.size != x.value.size:
+            return
+        yield (x := labelled[-1])
 
 
 def as_scaling(x: Labelled) -> tuple[Labelled, float] | None:

@@ -54,10 +54,16 @@ class Region:
     query: Label
     key: Label
     has_own_queries: bool  # Otherwise each has keys of its own, and `query` runs along both.
+    users: Users  # Of the whole graph.
     members: dict[Value, Axes] = field(default_factory=dict)
     ends: list[Labelled] = field(default_factory=list)
     escapes: list[Labelled] = field(default_factory=list)
     operands: dict[Op, list[Labelled]] = field(default_factory=dict)  # Of members and ends.
+
+    @property
+    def arrays(self) -> list[Labelled]:
+        """The members, in running order."""
+        return [Labelled(*x) for x in self.members.items()]
 
     @property
     def outputs(self) -> list[Labelled]:
@@ -90,16 +96,16 @@ class Region:
 
 
 def find_regions(graph: Graph, users: Users) -> Iterator[Region]:
-    """No operation is in two of them."""
+    """Gives regions that share no operation."""
     taken: set[Op] = set()
     for op in graph.ops:
         if op.name != "exponential" or op in taken or not _weighs_values(op.result, users):
             continue
         region = _start(op.result, users)
         if region is not None and region.scores.op not in taken:
-            _grow(region, graph, users, taken)
+            _grow(region, graph, taken)
             if op.result in region.members:
-                _trim(region, users)
+                _trim(region)
                 taken.update(region.operands)
                 yield region
 
@@ -126,7 +132,7 @@ def _start(exponentials: Value, users: Users) -> Region | None:
         if axis is None or x.value.size != exponentials.size or len(frontier) > _SEARCH:
             continue
         if x.name == DOT:
-            return _around_product(Labelled.of(x.value), axis)
+            return _around_product(Labelled.of(x.value), axis, users)
         if x.name in ELEMENTWISE or (x.value.op and is_view(x.op)):
             frontier += (y for y in dict.fromkeys(operands_of(x) or ()) if y not in frontier)
     return None
@@ -145,18 +151,19 @@ def _softmax_axis(exponentials: Labelled, users: Users) -> Label | None:
     return next((labels.pop() for labels in missing if len(labels) == 1), None)
 
 
-def _around_product(scores: Labelled, key_axis: int) -> Region | None:
+def _around_product(scores: Labelled, key_axis: int, users: Users) -> Region | None:
     (key,) = scores.axes[key_axis]
     lhs, rhs = operands_of(scores) or []
     queries, keys = (lhs, rhs) if key in rhs.labels else (rhs, lhs)
     own = [x for x in scores.labels if x in queries.labels and x not in keys.labels]
     # The others are heads that share their keys. With one query to a head, the heads stand in.
     rows = own or [x for x in scores.labels if x in queries.labels][-1:]
-    return Region(scores, max(rows, key=lambda x: x.size), key, bool(own)) if rows else None
+    query = max(rows, key=lambda x: x.size, default=None)
+    return query and Region(scores, query, key, bool(own), users)
 
 
-def _grow(region: Region, graph: Graph, users: Users, taken: set[Op]) -> None:
-    scores, members = region.scores, region.members
+def _grow(region: Region, graph: Graph, taken: set[Op]) -> None:
+    scores, members, users = region.scores, region.members, region.users
     members[scores.value] = scores.axes
     region.operands[scores.op] = operands_of(scores) or []
     # The users of members are visited in the graph's order, so each comes after all its operands.
@@ -194,12 +201,11 @@ def _spread_over_keys(x: Labelled, key: Label) -> Labelled:
     return Labelled(x.value, (*x.axes[: new[-1]], (key,), *x.axes[new[-1] + 1 :]))
 
 
-def _trim(region: Region, users: Users) -> None:
+def _trim(region: Region) -> None:
     """Drops the arithmetic on rows that never returns to the scores, and finds what escapes."""
-    for value, axes in reversed(list(region.members.items())):
-        x = Labelled(value, axes)
-        is_inside = [user in region.operands for user in users[value]]
+    for x in reversed(region.arrays):
+        is_inside = [user in region.operands for user in region.users[x.value]]
         if not any(is_inside) and not any(map(region.is_score_like, (x, *region.operands[x.op]))):
-            del region.members[value], region.operands[x.op]
+            del region.members[x.value], region.operands[x.op]
         elif not all(is_inside):
             region.escapes.append(x)

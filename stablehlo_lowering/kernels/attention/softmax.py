@@ -17,7 +17,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from stablehlo_lowering.ir.dtypes import BOOL
+from stablehlo_lowering.ir.dtypes import BOOL, F32, DType
 from stablehlo_lowering.ir.graph import Value
 from stablehlo_lowering.kernels.attention.algebra import (
     FLOATS,
@@ -37,6 +37,7 @@ from stablehlo_lowering.kernels.attention.axes import (
 )
 from stablehlo_lowering.kernels.attention.logits import Logits, read_logits
 from stablehlo_lowering.kernels.attention.masks import Mask
+from stablehlo_lowering.kernels.attention.precision import factor_dtype
 from stablehlo_lowering.kernels.attention.regions import UnknownFormError
 from stablehlo_lowering.kernels.attention.terms import InnerProduct, Terms
 
@@ -79,6 +80,9 @@ class Attention:
     query: Labelled
     key: Labelled
     width: int  # Of a head of the queries and keys.
+    dtype: (
+        DType  # In which the cube multiplies. It is float32 unless the program rounds the weights.
+    )
     logits: Logits
     cap: float | None  # If given, the scaled scores s become cap * tanh(s) before the other steps.
     saved_max: Labelled | None
@@ -120,10 +124,21 @@ def read_attention(terms: Terms) -> Attention:
     exponentials = {x for x, y in exponents.items() if y == (logits, cap, saved_max)}
     proof = _Proof(terms, scores, exponentials, logits, saved_max)
     outputs = (*map(proof.product, region.ends), *map(proof.statistic, region.escapes))
-    found = Attention(scores.queries, scores.keys, scores.width, logits, cap, saved_max, outputs)
+    found = Attention(
+        *scores, _operand_dtype(terms, scores, outputs), logits, cap, saved_max, outputs
+    )
     if found.shares_statistics and logits.rounded:  # They would not fit those of unrounded scores.
         raise UnknownFormError("it keeps the statistics of scores that it has rounded")
     return found
+
+
+def _operand_dtype(terms: Terms, scores: InnerProduct, outputs: Iterable[Output]) -> DType:
+    matrices = (y for x in outputs for y in (x.value, x.cotangent, x.saved_output) if y)
+    found = {x.value.dtype for x in (scores.queries, scores.keys, *matrices)}
+    if not found <= set(FLOATS):
+        raise UnknownFormError("its type is not float16, bfloat16 or float32")
+    found |= {factor_dtype(x, terms) for x in terms.region.ends}
+    return found.pop() if len(found) == 1 else F32
 
 
 def _exponent(exponential: Value, terms: Terms) -> tuple[Logits, float | None, Labelled | None]:

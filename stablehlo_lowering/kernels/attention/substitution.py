@@ -8,6 +8,14 @@ from graphlib import CycleError
 
 from stablehlo_lowering.ir.graph import Graph, Op, Rules, Value, locate, replay, trace
 from stablehlo_lowering.ir.location import Location
+from stablehlo_lowering.kernels.attention.axes import Axes, Labelled, arranged
+
+
+class Values(dict[Value, Value]):
+    """What each value of the old graph has become."""
+
+    def arranged(self, x: Labelled, axes: Axes) -> Value:
+        return arranged(x._replace(value=self[x.value]), axes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,7 +24,7 @@ class Substitute:
 
     operands: Sequence[Value]
     results: Sequence[Value]
-    emit: Callable[[Mapping[Value, Value]], Sequence[Value]]
+    emit: Callable[[Values], Sequence[Value]]
     location: Location
 
 
@@ -28,7 +36,7 @@ def substituted(
     makers |= {x: substitute for substitute in substitutes for x in substitute.results}
 
     def run(*arguments: Value) -> list[Value]:
-        values = dict(zip(graph.parameters, arguments, strict=True))
+        values = Values(zip(graph.parameters, arguments, strict=True))
         for step in _in_order(graph, makers):
             locate(step.location)
             if isinstance(step, Substitute):

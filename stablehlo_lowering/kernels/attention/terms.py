@@ -93,7 +93,7 @@ def with_terms(region: Region, plan: Callable[[Terms], T]) -> T:
 
 class Terms:
     def __init__(self, region: Region) -> None:
-        members = [Labelled(*x) for x in region.members.items()]
+        members = region.arrays
         if not all(region.has_labels_of(x) for x in members if region.key in x.labels):
             raise UnknownFormError("its scores are split or repeated along other axes")
         if any(x.name == REDUCE and region.spans(x) for x in map(source, members)):

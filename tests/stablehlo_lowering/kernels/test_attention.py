@@ -20,7 +20,7 @@ from stablehlo_lowering.ir.definitions import ELEMENTWISE
 from stablehlo_lowering.ir.dtypes import F32
 from stablehlo_lowering.ir.graph import Type, full, trace
 from stablehlo_lowering.kernels import attention
-from stablehlo_lowering.kernels.attention import lowering
+from stablehlo_lowering.kernels.attention.sweeps import lowering
 from stablehlo_lowering.target import Target
 from stablehlo_lowering.tiles import KernelBuilder
 from stablehlo_lowering.tiles.arrays import on_demand

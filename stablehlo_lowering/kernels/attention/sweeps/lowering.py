@@ -17,7 +17,6 @@ from stablehlo_lowering.ir.definitions import ELEMENTWISE
 from stablehlo_lowering.ir.dtypes import BOOL, F32, DType
 from stablehlo_lowering.ir.graph import Op, Type, Value, emit, full
 from stablehlo_lowering.kernels.attention.algebra import FLOATS, is_moderate, number_of
-from stablehlo_lowering.kernels.attention.approximations import bears_absolute_error
 from stablehlo_lowering.kernels.attention.axes import (
     DOT,
     Label,
@@ -27,6 +26,7 @@ from stablehlo_lowering.kernels.attention.axes import (
 )
 from stablehlo_lowering.kernels.attention.masks import Mask
 from stablehlo_lowering.kernels.attention.regions import Region, UnknownFormError
+from stablehlo_lowering.kernels.attention.sweeps.approximations import bears_absolute_error
 from stablehlo_lowering.kernels.attention.terms import InnerProduct, Terms
 
 # The operations that never need the scalar unit, which a kernel with channels cannot use on tiles.

@@ -1,12 +1,13 @@
 """Has the backward loop of a `scan` compute attention's scores again, instead of reading them.
 
-JAX stacks every layer's scores for the backward pass, unless `jax.nn.dot_product_attention` or
-`jax.checkpoint` stopped it while tracing. Here the queries and keys are stacked in their place.
+JAX stacks every layer's scores for the backward pass, unless `jax.checkpoint` stopped it while
+tracing. Here the queries and keys are stacked in their place.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 from stablehlo_lowering.ir import ops
 from stablehlo_lowering.ir.graph import (
@@ -21,10 +22,10 @@ from stablehlo_lowering.ir.graph import (
     replay,
     trace,
 )
-from stablehlo_lowering.kernels.attention import scans
 from stablehlo_lowering.kernels.attention.axes import DOT, Labelled
+from stablehlo_lowering.kernels.attention.loops import scans
+from stablehlo_lowering.kernels.attention.loops.sinking import is_cheap
 from stablehlo_lowering.kernels.attention.regions import Region, Users, find_regions
-from stablehlo_lowering.kernels.attention.sinking import is_cheap
 
 # Emits the slice of a stack at an index.
 Slicer = Callable[[Value], Value]
@@ -39,23 +40,31 @@ def with_scores_unstacked(graph: Graph, is_large: Callable[[Region], bool]) -> G
     if not forwards:
         return graph
 
+    # A stack that no longer exists has a stand-in. A rule computes each slice that is read from it.
+    slicers: dict[Value, Slicer] = {}
+
+    def read(op: Op) -> Value | None:
+        slicer = slicers.get(op.operands[0])
+        return slicer and ops.reshape(slicer(op.operands[1]), op.result.shape)
+
     def run(*arguments: Value) -> list[Value]:
         values = dict(zip(graph.parameters, arguments, strict=True))
-        slicers: dict[Value, Slicer] = {}  # For the stacks that no longer exist.
+        results: Sequence[Value]
         for op in graph.ops:
             locate(op.location)
-            reads = {i: slicers[x] for i, x in enumerate(op.operands) if x in slicers}
-            if reads:
-                values |= _backward_loop(op, values, reads)
+            operands = [values[x] for x in op.operands]
+            if any(x in slicers for x in operands):
+                # Invariants become captures, so that a stack is one value however the body gets it.
+                carried = [i for i in range(len(op.results)) if not scans.is_invariant(op, i)]
+                results = scans.with_carries(op, operands, carried)
             elif op in forwards:
-                forwards[op].emit(values, slicers)
+                results = forwards[op].emit(operands, slicers)
             else:
-                values.update(
-                    zip(op.results, replay(op, [values[x] for x in op.operands]), strict=True)
-                )
+                results = replay(op, operands)
+            values.update(zip(op.results, results, strict=True))
         return [values[x] for x in graph.results]
 
-    return trace(run, [x.type for x in graph.parameters], Rules())
+    return trace(run, [x.type for x in graph.parameters], Rules({scans.READ: read}))
 
 
 class _ForwardLoop:
@@ -107,10 +116,9 @@ class _ForwardLoop:
                 needed |= dict.fromkeys(op.operands)
         self._kept = [x for x in needed if x not in recomputed and x not in self._invariants]
 
-    def emit(self, values: dict[Value, Value], slicers: dict[Value, Slicer]) -> None:
-        """Adds its results to `values`, and to `slicers` those that are dropped."""
+    def emit(self, operands: list[Value], slicers: dict[Value, Slicer]) -> list[Value]:
+        """Gives the loop's results. A dropped one is a stand-in, which is added to `slicers`."""
         loop, (condition, body) = self._loop, self._loop.regions
-        operands = [values[x] for x in loop.operands]
         carried = [place for place in range(len(loop.results)) if place not in self._dropped]
         added = [x for x in self._kept if x not in self._stacks.values()]
         returned = (*(body.results[place] for place in carried), self._counter, *added)
@@ -129,25 +137,21 @@ class _ForwardLoop:
         starts = [operands[place] for place in carried]
         starts += [full((self._trips, *x.shape), 0, x.dtype) for x in added]
         results = ops.while_loop(lambda *xs: condition(*arguments(xs))[0], trip, starts)
-        values.update(zip((loop.results[place] for place in carried), results, strict=False))
+        final = dict(zip(carried, results, strict=False))
 
         stacks = dict(zip(added, results[len(carried) :], strict=True))
-        stacks |= {x: values[loop.results[i]] for i, x in self._stacks.items() if i in carried}
+        stacks |= {x: final[place] for place, x in self._stacks.items() if place in carried}
+        invariants = [operands[place] for place in self._invariants.values()]
+
+        def sliced(wanted: Value, index: Value) -> Value:
+            # Steps that are repeated or not needed vanish as they are traced.
+            steps = Graph((*self._invariants, *self._kept), tuple(self._steps), (wanted,))
+            return steps(*invariants, *(_read(stacks[x], index) for x in self._kept))[0]
+
         for place in self._dropped:
-            slicers[loop.results[place]] = self._slicer(self._stacks[place], operands, stacks)
-
-    def _slicer(self, wanted: Value, operands: list[Value], stacks: dict[Value, Value]) -> Slicer:
-        def compute(index: Value) -> Value:
-            values = {x: operands[place] for x, place in self._invariants.items()}
-            values |= {x: _read(stacks[x], index) for x in self._kept}
-            for (
-                op
-            ) in self._steps:  # Those that are repeated or not needed vanish as they are traced.
-                locate(op.location)
-                (values[op.result],) = replay(op, [values[x] for x in op.operands])
-            return values[wanted]
-
-        return compute
+            final[place] = Value(loop.results[place].type)
+            slicers[final[place]] = functools.partial(sliced, self._stacks[place])
+        return [final[place] for place in range(len(loop.results))]
 
 
 def _with_row_arithmetic(members: set[Value], body: Graph) -> set[Value]:
@@ -181,43 +185,8 @@ def _written(stack: Value, value: Value, index: Value) -> Value:
 
 
 def _read(stack: Value, index: Value) -> Value:
-    """Spelled as JAX spells it, so that it merges with the loop's own read of the same slice."""
+    """Reads a slice as JAX spells it, so that it merges with the loop's own read of the same."""
     shape = (1, *stack.shape[1:])
     operands = [stack, *_starts(stack, index)]
     piece = emit(scans.READ, operands, Type(shape, stack.dtype), slice_sizes=shape)
     return ops.reshape(piece, shape[1:])
-
-
-def _backward_loop(
-    loop: Op, outer: Mapping[Value, Value], slicers: Mapping[int, Slicer]
-) -> dict[Value, Value]:
-    """Invariants become captures, so that a stack is one value however it reaches the body."""
-    carried = [i for i in range(len(loop.results)) if not scans.is_invariant(loop, i)]
-
-    def call(region: Graph, carries: Sequence[Value], results: Sequence[Value]) -> list[Value]:
-        values = {
-            x: outer[y] for x, y in zip(region.parameters, loop.operands, strict=True) if y in outer
-        }
-        values.update(zip((region.parameters[i] for i in carried), carries, strict=True))
-        stacks = {region.parameters[place]: slicer for place, slicer in slicers.items()}
-        for op in region.ops:
-            locate(op.location)
-            if op.name == scans.READ and op.operands[0] in stacks:
-                piece = stacks[op.operands[0]](values[op.operands[1]])
-                values[op.result] = ops.reshape(piece, op.result.shape)
-            else:
-                values.update(
-                    zip(op.results, replay(op, [values[x] for x in op.operands]), strict=True)
-                )
-        return [values[x] for x in results]
-
-    condition, body = loop.regions
-    results = ops.while_loop(
-        lambda *xs: call(condition, xs, condition.results)[0],
-        lambda *xs: call(body, xs, [body.results[i] for i in carried]),
-        [outer[loop.operands[i]] for i in carried],
-    )
-    unchanged = {
-        x: outer[y] for x, y in zip(loop.results, loop.operands, strict=False) if y in outer
-    }
-    return unchanged | dict(zip((loop.results[i] for i in carried), results, strict=True))

@@ -13,14 +13,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.graph import Graph, Op, Type, Value, full, locate, replay
 from stablehlo_lowering.kernels.attention.axes import DOT, Labelled, operands_of, reduction_of
-from stablehlo_lowering.kernels.attention.counters import as_half
+from stablehlo_lowering.kernels.attention.blocks.counters import as_half
 from stablehlo_lowering.kernels.attention.regions import Region
 from stablehlo_lowering.kernels.attention.substitution import Substitute
+from stablehlo_lowering.target import Target
 
 # A block's float32 scores should stay in the L2 cache of the smallest chip.
 MOST_SCORE_BYTES = 32 << 20
 # With fewer, the cube's tiles would be part empty.
 FEWEST_ROWS = 128
+_MASK_SHARE = 1 / 64  # Of the device's memory.
+
+
+def most_mask_bytes(target: Target, *, is_shared: bool) -> float:
+    """How large a mask a fused plan may store, by whether the heads share it."""
+    return target.memory_bytes * _MASK_SHARE if is_shared else MOST_SCORE_BYTES
 
 
 def block_rows(region: Region) -> int:

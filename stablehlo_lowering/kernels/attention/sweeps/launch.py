@@ -11,33 +11,36 @@ from stablehlo_lowering.ir.addressing.domain import row_major_strides
 from stablehlo_lowering.ir.definitions import ELEMENTWISE
 from stablehlo_lowering.ir.dtypes import F16, F32, DType
 from stablehlo_lowering.ir.graph import Graph, Rules, Type, Value, full, rewrite
-from stablehlo_lowering.kernels.attention import ranges
-from stablehlo_lowering.kernels.attention import sweep as ir
 from stablehlo_lowering.kernels.attention.algebra import FLOATS, Factors, ancestors
 from stablehlo_lowering.kernels.attention.axes import (
     OTHER,
-    Axes,
     Label,
     Labelled,
     arranged,
     size_of,
 )
-from stablehlo_lowering.kernels.attention.blocks import MOST_SCORE_BYTES
-from stablehlo_lowering.kernels.attention.hiding import Hiding
-from stablehlo_lowering.kernels.attention.lowering import Input, Lowering, Scaled
+from stablehlo_lowering.kernels.attention.blocks import most_mask_bytes
 from stablehlo_lowering.kernels.attention.masks import Mask
-from stablehlo_lowering.kernels.attention.plan import MASK_SHARE
-from stablehlo_lowering.kernels.attention.reductions import (
+from stablehlo_lowering.kernels.attention.regions import UnknownFormError
+from stablehlo_lowering.kernels.attention.substitution import Substitute, Values
+from stablehlo_lowering.kernels.attention.sweeps import ranges
+from stablehlo_lowering.kernels.attention.sweeps.body import SweepKernel
+from stablehlo_lowering.kernels.attention.sweeps.hiding import Hiding
+from stablehlo_lowering.kernels.attention.sweeps.lowering import Input, Lowering, Scaled
+from stablehlo_lowering.kernels.attention.sweeps.sweep import (
+    SHORTEST_STEP,
+    Strides,
+    Sweep,
+    SweptProduct,
+    choose_tile,
+)
+from stablehlo_lowering.kernels.attention.sweeps.totals import (
     Group,
     Result,
     Total,
     grouped,
     read_results,
 )
-from stablehlo_lowering.kernels.attention.regions import UnknownFormError, Users
-from stablehlo_lowering.kernels.attention.substitution import Substitute
-from stablehlo_lowering.kernels.attention.sweep_body import SweepKernel
-from stablehlo_lowering.kernels.attention.sweep_sizes import choose_tile, likely_steps
 from stablehlo_lowering.kernels.attention.terms import InnerProduct, Terms
 from stablehlo_lowering.target import Target
 from stablehlo_lowering.target.chips import CUBE_SIDE
@@ -49,21 +52,19 @@ _LONGEST = 1 << 24  # Positions are floats.
 _MOST_OPERATIONS, _MOST_PRODUCTS = 120, 4
 
 
-def in_sweeps(
-    terms: Terms, users: Users, stages: Mapping[Value, int], target: Target
-) -> list[Substitute]:
+def in_sweeps(terms: Terms, stages: Mapping[Value, int], target: Target) -> list[Substitute]:
     """Raises `UnknownFormError` if the kernel cannot take the region."""
     shorter, longer = sorted((terms.region.query.size, terms.region.key.size))
-    if shorter <= ir.SHORTEST_STEP or longer >= _LONGEST:
+    if shorter <= SHORTEST_STEP or longer >= _LONGEST:
         raise UnknownFormError("it is too short or too long for one kernel")
-    results, hiding = read_results(terms, users), Hiding(terms)
+    results, hiding = read_results(terms), Hiding(terms)
     groups = grouped(results, terms, stages)
     launch = functools.cache(lambda group: _Launch(group, terms, hiding, target))
     return [_substitute(x, launch(groups[x.total])) for x in results]
 
 
 def _substitute(result: Result, launch: _Launch) -> Substitute:
-    def emit(values: Mapping[Value, Value]) -> list[Value]:
+    def emit(values: Values) -> list[Value]:
         value, axes = launch.emit(values)[result.total]
         for factor in result.factors:
             value *= arranged(_emit_input(factor, values), axes)
@@ -80,7 +81,7 @@ def _substitute(result: Result, launch: _Launch) -> Substitute:
     return Substitute(needs, [result.array.value], emit, result.array.op.location)
 
 
-def _emit_input(x: Input, values: Mapping[Value, Value]) -> Labelled:
+def _emit_input(x: Input, values: Values) -> Labelled:
     if isinstance(x.source, Label):
         return Labelled(ops.iota([x.source.size], 0, x.dtype), ((x.source,),))
     (array,) = x.arrays
@@ -133,14 +134,11 @@ class _Launch:
         masked, unmasked = ([_lowered(x, lowering) for x in totals] for lowering in lowerings)
         self.scales = {total: x.scale for total, x in zip(totals, masked, strict=True)}
         results = [x.value for x in masked]
-        plain = [
-            Scaled(x.value, x.scale / y.scale).emit() for x, y in zip(unmasked, masked, strict=True)
-        ]
+        pairs = zip(unmasked, masked, strict=True)
+        plain = [Scaled(x.value, x.scale / y.scale).emit() for x, y in pairs]
 
-        maximum, used = (
-            inputs.pop(Input(shift)) if shift else Value(Type((), F32)),
-            ancestors(*results),
-        )
+        maximum = inputs.pop(Input(shift)) if shift else Value(Type((), F32))
+        used = ancestors(*results)
         self._inputs = [x for x, value in inputs.items() if value in used]
         parameters = [*(inputs[x] for x in self._inputs), maximum]
         self._terms = _graph_of(parameters, results)
@@ -167,35 +165,35 @@ class _Launch:
                 raise UnknownFormError(f"its heads are wider than {_WIDEST_HEAD}")
         for x in (y for given in self._inputs for y in given.arrays if y.name in ELEMENTWISE):
             is_shared = len(x.labels) < len(region.scores.labels)
-            most = self._target.memory_bytes * MASK_SHARE if is_shared else MOST_SCORE_BYTES
+            most = most_mask_bytes(self._target, is_shared=is_shared)
             if region.spans(x) and x.value.bytes > most:
                 raise UnknownFormError("its mask, bias or dropout would take too much memory")
 
-    def emit(self, values: Mapping[Value, Value]) -> dict[Total, Labelled]:
-        """Equal launches merge as they are traced, so each result may call this."""
+    def emit(self, values: Values) -> dict[Total, Labelled]:
+        """Emits the launch. Equal ones merge as they are traced, so each result may call this."""
         kept, rows = self._kept, self._rows
         table = ranges.emit_ranges(self._logits, self._region, values, kept, rows, self._skips)
         tiles, outer = table.shape[1], ranges.outer_labels(self._logits, self._region)
         operands = [table]
         table_strides = self._strides([*outer, kept], [*(x.size for x in outer), tiles, 4])
 
-        def add(x: Labelled) -> ir.Strides:
+        def add(x: Labelled) -> Strides:
             operands.append(x.value)
             return self._strides(x.labels, [label.size for label in x.labels])
 
-        inputs: list[ir.SweptProduct | ir.Strides] = []
+        inputs: list[SweptProduct | Strides] = []
         for given in self._inputs:
             if isinstance(product := given.source, InnerProduct):
                 factors = given.arrays if kept == self._region.query else given.arrays[::-1]
                 pair = (add(self._in_rows(x, values, product.dtype)) for x in factors)
-                inputs.append(ir.SweptProduct(*pair))
+                inputs.append(SweptProduct(*pair))
             else:
                 inputs.append(add(self._in_lanes(_emit_input(given, values))))
         reductions = tuple(
             by if isinstance(by := x.reduction.by, str) else add(self._in_rows(by, values, x.dtype))
             for x in self._group.totals
         )
-        sweep = ir.Sweep(
+        sweep = Sweep(
             outer=tuple(x.size for x in self._outer),
             kept=kept.size,
             swept=self._swept.size,
@@ -207,9 +205,7 @@ class _Launch:
             unmasked_terms=self._unmasked_terms,
             reductions=reductions,
             is_online=self._group.shift is not None,
-            likely_steps=likely_steps(
-                kept.size, self._swept.size, (rows, self._step), self._reach()
-            ),
+            reach=self._reach(),
         )
         widths = [1 if isinstance(x, str) else x.width for x in reductions]
         types = [Type((size_of(self._outer), tiles * rows, n), F32) for n in widths]
@@ -227,29 +223,24 @@ class _Launch:
             totals[x] = Labelled(self.gated(Labelled(total, axes), gate, values), axes)
         return totals
 
-    def gated(self, total: Labelled, gate: Mask, values: Mapping[Value, Value]) -> Value:
+    def gated(self, total: Labelled, gate: Mask, values: Values) -> Value:
         """Gives 0 wherever the `gate` let nothing into the `total`."""
         query, key = self._region.query, self._region.key
         if gate == Mask() or (self._kept == query and gate.leaves_no_row_empty(query, key)):
             return total.value
-
-        def get(x: Labelled, axes: Axes) -> Value:
-            return arranged(x._replace(value=values[x.value]), axes)
-
-        is_open = arranged(gate.shows_any(get, query, key, self._swept), total.axes)
+        is_open = arranged(gate.shows_any(values.arranged, query, key, self._swept), total.axes)
         return ops.select(is_open, total.value, 0)
 
     def _reach(self) -> tuple[float, float]:
-        """The band that it is known to keep to, as places on the swept axis less the kept one."""
         mask = self._logits.mask if self._skips else Mask()
         is_by_queries = self._kept == self._region.query
         return (mask.lowest, mask.highest) if is_by_queries else (-mask.highest, -mask.lowest)
 
-    def _strides(self, labels: Sequence[Label], sizes: Sequence[int]) -> ir.Strides:
+    def _strides(self, labels: Sequence[Label], sizes: Sequence[int]) -> Strides:
         strides = dict(zip(labels, row_major_strides(sizes), strict=False))
         outer = tuple(strides.get(x, 0) for x in self._outer)
         width = next((x.size for x in labels if x.axis == OTHER), 0)
-        return ir.Strides(outer, strides.get(self._kept, 0), strides.get(self._swept, 0), width)
+        return Strides(outer, strides.get(self._kept, 0), strides.get(self._swept, 0), width)
 
     def _in_lanes(self, x: Labelled) -> Labelled:
         """An input with the swept axis last, or if it lacks that, the kept one."""
@@ -257,16 +248,16 @@ class _Launch:
         axes = tuple((label,) for label in (*(y for y in x.labels if y not in last), *last))
         return Labelled(arranged(x, axes), axes)
 
-    def _in_rows(self, x: Labelled, values: Mapping[Value, Value], dtype: DType) -> Labelled:
+    def _in_rows(self, x: Labelled, values: Values, dtype: DType) -> Labelled:
         """A matrix whose tiles are contiguous, since each is read many times, and whole blocks."""
         along = self._kept if self._kept in x.labels else self._swept
         rows, width = [(y,) for y in (*self._outer, along) if y in x.labels], x.width
-        value = arranged(x._replace(value=values[x.value]), (*rows, (Label(OTHER, width),)))
+        value = values.arranged(x, (*rows, (Label(OTHER, width),)))
         zeros = [0] * len(rows)
         value = ops.pad(ops.convert(value, dtype), 0, [*zeros, 0], [*zeros, -width % CUBE_SIDE])
         return Labelled(value, (*rows, (Label(OTHER, value.shape[-1]),)))
 
-    def _scratch(self, sweep: ir.Sweep) -> list[Type]:
+    def _scratch(self, sweep: Sweep) -> list[Type]:
         tiles = [(self._step, x.dtype) for x in self._inputs if isinstance(x.source, InnerProduct)]
         tiles += [(self._step, x.dtype) for x in self._matrices]
         tiles += [(x.width, F32) for x in sweep.matrices if sweep.is_online]

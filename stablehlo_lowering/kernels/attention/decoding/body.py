@@ -153,5 +153,5 @@ class DecodingKernel:
 
 
 def _quotients(numbers: Tile, divisor: int) -> Tile:
-    """Of small whole numbers in f32."""
+    """Divides small whole numbers in f32, rounding down."""
     return ((numbers + 0.5) * (1 / divisor)).floor()

@@ -5,7 +5,10 @@ On each trip, the forward loop writes one slice of each *stack*. The backward lo
 
 from __future__ import annotations
 
-from stablehlo_lowering.ir.graph import Op, Value
+from collections.abc import Callable, Sequence
+
+from stablehlo_lowering.ir import ops
+from stablehlo_lowering.ir.graph import Graph, Op, Value
 from stablehlo_lowering.ir.loops import Count, Loop
 from stablehlo_lowering.kernels.attention.regions import Users
 
@@ -15,6 +18,31 @@ READ, WRITE = "stablehlo.dynamic_slice", "stablehlo.dynamic_update_slice"
 def is_invariant(loop: Op, place: int) -> bool:
     body = loop.regions[1]
     return place >= len(body.results) or body.results[place] is body.parameters[place]
+
+
+def with_carries(
+    loop: Op,
+    operands: Sequence[Value],
+    carried: Sequence[int],
+    inside: Callable[[int], Value] | None = None,
+) -> list[Value]:
+    """Emits a loop again with only some places carried. It captures the other operands.
+
+    `inside` may emit another value for such a place, in the loop's own regions.
+    """
+
+    def call(region: Graph, carries: Sequence[Value]) -> list[Value]:
+        given, other = dict(zip(carried, carries, strict=True)), inside or operands.__getitem__
+        return region(*(given.get(place) or other(place) for place in range(len(operands))))
+
+    def body(*carries: Value) -> list[Value]:
+        results = call(loop.regions[1], carries)
+        return [results[place] for place in carried]
+
+    starts = [operands[place] for place in carried]
+    results = ops.while_loop(lambda *xs: call(loop.regions[0], xs)[0], body, starts)
+    final = dict(zip(carried, results, strict=True))
+    return [final.get(place, operands[place]) for place in range(len(loop.results))]
 
 
 def counter_of(loop: Op) -> tuple[Value, int] | None:

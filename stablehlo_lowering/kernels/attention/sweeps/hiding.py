@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 
 from stablehlo_lowering.ir.graph import Value
-from stablehlo_lowering.kernels.attention import ranges
 from stablehlo_lowering.kernels.attention.algebra import ancestors, number_of
 from stablehlo_lowering.kernels.attention.logits import Logits, read_logits
 from stablehlo_lowering.kernels.attention.masks import Mask
 from stablehlo_lowering.kernels.attention.regions import UnknownFormError
+from stablehlo_lowering.kernels.attention.sweeps import ranges
 from stablehlo_lowering.kernels.attention.terms import SMALLEST_FILL, Reduction, Terms
 
 

@@ -19,7 +19,12 @@ from stablehlo_lowering.ir.graph import Graph, Value
 from stablehlo_lowering.ir.kernel.elements import Reduction
 from stablehlo_lowering.ir.sizes import round_up
 from stablehlo_lowering.kernels.attention.online_softmax import Peak, overlap_shares
-from stablehlo_lowering.kernels.attention.sweep import SHORTEST_STEP, Strides, Sweep, SweptProduct
+from stablehlo_lowering.kernels.attention.sweeps.sweep import (
+    SHORTEST_STEP,
+    Strides,
+    Sweep,
+    SweptProduct,
+)
 from stablehlo_lowering.target.chips import CUBE_SIDE
 from stablehlo_lowering.tiles import Buffer, Integer, KernelBuilder, Tile, elementwise
 from stablehlo_lowering.tiles.arrays import on_demand
@@ -52,10 +57,10 @@ class _Array(NamedTuple):
 
 
 class _Task(NamedTuple):
-    """It takes `steps` tiles from number `first`, beginning with those that need no mask."""
+    """A task takes `steps` tiles from number `first`, starting with those that need no mask."""
 
     number: Tile
-    slot: Tile  # Of its tile in the results.
+    slot: Tile  # The place of its tile in the results.
     outer: Sequence[Tile]
     row: Tile
     first: Tile
@@ -120,7 +125,7 @@ class _Kernel:
     # Where a task and its steps lie.
 
     def _for_each_task(self, body: Callable[[_Task, Tile], None]) -> None:
-        """`body` is also told how many steps came before, by which messages are numbered."""
+        """Runs `body` on each task and the count of steps before it, which numbers the messages."""
 
         def run(number: Tile, done: Tile) -> list[Tile]:
             task = self._task(number)
@@ -197,7 +202,7 @@ class _Kernel:
             self._partial_sums.send(message + step + 1, (k.dot(*pair) for pair in factors(step)))
 
         def product_of_zeros(zeros: Buffer, matrix: _Array) -> Tile:
-            """For the first step to add. A condition there would stall every step."""
+            """A partial sum for the first step to add. A condition would stall every step."""
             shapes = (self._rows, CUBE_SIDE), (CUBE_SIDE, matrix.strides.width)
             return k.dot(*(zeros.load(0, shape, (shape[1], 1)) for shape in shapes))
 
@@ -241,7 +246,7 @@ class _Kernel:
             self._store(task, self._matrix_results, self._added(sums, task, done + task.steps))
 
     def _added(self, sums: Sequence[Tile], task: _Task, steps: Tile) -> list[Tile]:
-        """With the partial sums of the step before."""
+        """Adds the partial sums of the step before."""
         partial = self._partial_sums.receive(steps + task.number // self._k.blocks)
         return [a + b for a, b in zip(sums, partial, strict=True)]
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
 
 from stablehlo_lowering.ir import ops
 from stablehlo_lowering.ir.addressing.domain import row_major_strides
@@ -22,11 +21,11 @@ from stablehlo_lowering.kernels.attention.axes import (
     arranged,
     size_of,
 )
-from stablehlo_lowering.kernels.attention.caches import refined
-from stablehlo_lowering.kernels.attention.decoding_body import DecodingKernel
-from stablehlo_lowering.kernels.attention.decoding_plan import DecodingPlan
+from stablehlo_lowering.kernels.attention.decoding.body import DecodingKernel
+from stablehlo_lowering.kernels.attention.decoding.caches import refined
+from stablehlo_lowering.kernels.attention.decoding.plan import DecodingPlan
 from stablehlo_lowering.kernels.attention.softmax import Output, Role
-from stablehlo_lowering.kernels.attention.substitution import Substitute
+from stablehlo_lowering.kernels.attention.substitution import Substitute, Values
 
 
 def decoded(plan: DecodingPlan) -> Substitute:
@@ -38,18 +37,18 @@ def decoded(plan: DecodingPlan) -> Substitute:
     )
 
 
-def _emit(plan: DecodingPlan, values: Mapping[Value, Value]) -> list[Value]:
+def _emit(plan: DecodingPlan, values: Values) -> list[Value]:
     logits = plan.attention.logits
 
     def cut(axes: Axes) -> Axes:
         return tuple(refined(axis, plan.batch + plan.rows) for axis in axes)
 
     def get(x: Labelled, axes: Axes) -> Value:
-        return arranged(Labelled(values[x.value], cut(x.axes)), axes)
+        return values.arranged(x._replace(axes=cut(x.axes)), axes)
 
     query_axes, output_axes = ((plan.batch, plan.rows, (Label(OTHER, n),)) for n in plan.widths)
     mask_axes = plan.masked(plan.batch), plan.rows if plan.masked(plan.rows) else (), (plan.key,)
-    query = ops.convert(get(plan.attention.query, query_axes), plan.dtype)
+    query = ops.convert(get(plan.attention.query, query_axes), plan.attention.dtype)
     shown = logits.mask.emit(get, plan.query, plan.key, mask_axes)
     is_empty = Labelled(~ops.reduce(shown, "or", [2]), mask_axes[:2])
     fills = ops.full(is_empty.value.shape, 0, F32)
@@ -70,12 +69,11 @@ def _emit(plan: DecodingPlan, values: Mapping[Value, Value]) -> list[Value]:
         result = ops.reshape(by_head, result.shape)
 
     def finished(output: Output) -> Value:
-        value, axes = result, output_axes
+        value = result
+        axes: Axes = output_axes
         if output.role is not Role.OUTPUT:
-            value, axes = (
-                ops.slice_axis(statistics[output.role is Role.ROW_SUM], 2, 0, 1),
-                (*axes[:2], ()),
-            )
+            copies = statistics[0] if output.role is Role.ROW_MAX else statistics[1]
+            value, axes = ops.slice_axis(copies, 2, 0, 1), (plan.batch, plan.rows, ())
         elif output.is_undivided:
             value *= statistics[1]
         elif plan.fill is not None and output.skips_empty_rows:
@@ -93,7 +91,7 @@ def _attend(
     query: Value,
     shown: Value,
     fills: Value,
-    values: Mapping[Value, Value],
+    values: Values,
     wanted: Value | None = None,
 ) -> list[Value]:
     """The output, and perhaps each row's maximum and sum in the same shape.

@@ -6,15 +6,13 @@ them behind a barrier. Either hides what they are, and the first also costs the 
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
-from stablehlo_lowering.ir import ops
 from stablehlo_lowering.ir.definitions import ELEMENTWISE
-from stablehlo_lowering.ir.graph import Graph, Op, Rules, Value, locate, replay, trace
+from stablehlo_lowering.ir.graph import Graph, Op, Value, replay, transform
 from stablehlo_lowering.kernels.attention.axes import DOT, is_view
+from stablehlo_lowering.kernels.attention.loops.scans import is_invariant, with_carries
 from stablehlo_lowering.kernels.attention.regions import Users, find_regions
-from stablehlo_lowering.kernels.attention.scans import is_invariant
 
 _BARRIER = "stablehlo.optimization_barrier"
 _DEPTH = 32
@@ -29,21 +27,20 @@ def with_masks_sunk(graph: Graph) -> Graph:
     if not sunk and not any(x.made_by(_BARRIER) for x in ingredients):
         return graph
 
-    def run(*arguments: Value) -> list[Value]:
-        values = dict(zip(graph.parameters, arguments, strict=True))
-        for op in graph.ops:
-            locate(op.location)
-            operands = [values[x] for x in op.operands]
-            if op in sunk:
-                results = _loop(op, operands, sunk[op])
-            elif op.name == _BARRIER:
-                results = _barrier(op, operands, [x in ingredients for x in op.results])
-            else:
-                results = list(replay(op, operands))
-            values.update(zip(op.results, results, strict=True))
-        return [values[x] for x in graph.results]
+    def change(op: Op, operands: list[Value]) -> Sequence[Value]:
+        if op.name == _BARRIER:
+            return _barrier(op, operands, [x in ingredients for x in op.results])
+        if op not in sunk:
+            return replay(op, operands)
+        carried = [place for place in range(len(op.results)) if place not in sunk[op]]
+        return with_carries(
+            op,
+            operands,
+            carried,
+            lambda i: _again(operands[i], {}) if i in sunk[op] else operands[i],
+        )
 
-    return trace(run, [x.type for x in graph.parameters], Rules())
+    return transform(graph, change)
 
 
 def is_cheap(op: Op) -> bool:
@@ -87,24 +84,8 @@ def _barrier(op: Op, operands: list[Value], skips: list[bool]) -> list[Value]:
     return [x if skip else next(results) for x, skip in zip(operands, skips, strict=True)]
 
 
-def _loop(op: Op, operands: list[Value], sunk: list[int]) -> list[Value]:
-    carried = [place for place in range(len(op.results)) if place not in sunk]
-
-    def call(region: Graph, carries: Sequence[Value]) -> list[Value]:
-        @functools.cache
-        def again(x: Value, depth: int = _DEPTH) -> Value:
-            if x.op is None or not depth or not is_cheap(x.op):
-                return x
-            return replay(x.op, [again(y, depth - 1) for y in x.op.operands])[0]
-
-        inner = dict(zip(carried, carries, strict=True)) | {i: again(operands[i]) for i in sunk}
-        return region(*(inner.get(place, x) for place, x in enumerate(operands)))
-
-    def body(*carries: Value) -> list[Value]:
-        results = call(op.regions[1], carries)
-        return [results[place] for place in carried]
-
-    carries = [operands[place] for place in carried]
-    results = ops.while_loop(lambda *xs: call(op.regions[0], xs)[0], body, carries)
-    final = dict(zip(carried, results, strict=True))
-    return [final.get(place, operands[place]) for place in range(len(op.results))]
+def _again(x: Value, copies: dict[Value, Value], depth: int = _DEPTH) -> Value:
+    """Emits the cheap operations that make `x` once more."""
+    if x not in copies and x.op is not None and depth and is_cheap(x.op):
+        (copies[x],) = replay(x.op, [_again(y, copies, depth - 1) for y in x.op.operands])
+    return copies.get(x, x)

@@ -12,22 +12,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from stablehlo_lowering.ir.addressing.domain import row_major_strides
-from stablehlo_lowering.ir.dtypes import DType
 from stablehlo_lowering.ir.sizes import ceil_divide, floor_power, round_up
-from stablehlo_lowering.kernels.attention.axes import OTHER, Label, size_of
-from stablehlo_lowering.kernels.attention.caches import Cache, refined
+from stablehlo_lowering.kernels.attention.axes import OTHER, Label, Labels, size_of
+from stablehlo_lowering.kernels.attention.decoding.caches import Cache, refined
 from stablehlo_lowering.kernels.attention.logits import Fill
-from stablehlo_lowering.kernels.attention.plan import Labels, operand_dtype
-from stablehlo_lowering.kernels.attention.regions import Region, UnknownFormError, Users
+from stablehlo_lowering.kernels.attention.regions import Region, UnknownFormError
 from stablehlo_lowering.kernels.attention.softmax import Attention, Role
-from stablehlo_lowering.kernels.attention.terms import Terms
 from stablehlo_lowering.target import Target
 from stablehlo_lowering.target.chips import CUBE_SIDE
 
 _WIDEST_HEAD, _FEWEST_POSITIONS = 256, 128
 _MOST_ROWS, _MOST_MIXED_ROWS = 128, 64  # Queries in a task; and if it has several heads of keys.
 _MOST_SCORES, _MOST_SUMS = 16384, 8192  # What the vector cores hold at a time.
-_MOST_TILE_BYTES = 96 << 10  # The cube holds two tiles of keys and two of values.
+# A tile's share of the cube's buffer for factors, which holds two of keys and two of values.
+_TILE_SHARE = 3 / 16
 # With more, a product takes both halves of the cube's input buffer, and races with the next one.
 _MOST_KEYS = 512
 _KEY_UNIT = 32  # Of a tile. Otherwise the vendor compiler misaligns the second of two masks.
@@ -40,11 +38,11 @@ class DecodingPlan:
 
     attention: Attention
     caches: tuple[Cache, Cache]
-    dtype: DType
     query: Label
     key: Label
     batch: Labels
     group: Labels
+    tile_bytes: int  # The most that a tile of keys or of values may take.
     heads: Labels = ()  # Those that alternate in the cache.
     parts: int = 1
 
@@ -70,10 +68,11 @@ class DecodingPlan:
 
     @property
     def positions(self) -> int:
-        """In a tile, or 0 if no tile will do."""
-        is_widened = any(x.array.dtype != self.dtype for x in self.caches)  # By the vector cores.
-        row_bytes = max(self.widths) * self.dtype.itemsize * (2 if is_widened else 1)
-        keys = min(_MOST_SCORES // self.padded_rows, _MOST_TILE_BYTES // row_bytes, _MOST_KEYS)
+        """How many positions a tile has, or 0 if no tile will do."""
+        dtype = self.attention.dtype
+        is_widened = any(x.array.dtype != dtype for x in self.caches)  # By the vector cores.
+        row_bytes = max(self.widths) * dtype.itemsize * (2 if is_widened else 1)
+        keys = min(_MOST_SCORES // self.padded_rows, self.tile_bytes // row_bytes, _MOST_KEYS)
         heads = size_of(self.heads)
         positions = floor_power(max(min(self.key.size, keys // heads), 1))
         return 0 if positions * heads % _KEY_UNIT or heads > keys else positions
@@ -91,18 +90,18 @@ class DecodingPlan:
 
     @property
     def unmixed(self) -> DecodingPlan:
-        """A task for each head, whose rows come in the same order."""
+        """The plan with a task for each head. Its rows come in the same order."""
         return replace(self, batch=self.batch + self.heads, heads=(), parts=1)
 
     def masked(self, labels: Labels) -> Labels:
-        """Those of them along which the mask varies."""
+        """Those labels along which the mask varies."""
         varying = refined(self.attention.logits.mask.labels(self.query, self.key), labels)
         return tuple(x for x in labels if x in varying)
 
 
-def plan_decoding(terms: Terms, attention: Attention, users: Users, target: Target) -> DecodingPlan:
+def plan_decoding(region: Region, attention: Attention, target: Target) -> DecodingPlan:
     """Raises `UnknownFormError` if the kernel cannot take this attention, or should not."""
-    region, logits, output = terms.region, attention.logits, attention.outputs[0]
+    logits, output = attention.logits, attention.outputs[0]
     if len(region.ends) != 1 or output.role is not Role.OUTPUT or output.value is None:
         raise UnknownFormError("it has few queries, and more is wanted than its output")
     if region.key.size < _FEWEST_POSITIONS:
@@ -121,8 +120,8 @@ def plan_decoding(terms: Terms, attention: Attention, users: Users, target: Targ
         raise UnknownFormError("its cache is scaled as it is read")  # Vector code fuses with that.
 
     batch, group = _batch_and_group(region, attention, caches)
-    dtype = operand_dtype(terms, attention, users)
-    plan = DecodingPlan(attention, caches, dtype, region.query, region.key, batch, group)
+    tile_bytes = int(target.chip.cube.factor_bytes * _TILE_SHARE)
+    plan = DecodingPlan(attention, caches, region.query, region.key, batch, group, tile_bytes)
     plan = _with_heads_mixed(_with_fewer_rows(plan))
     return replace(plan, parts=_parts(plan, target.cube_cores))
 

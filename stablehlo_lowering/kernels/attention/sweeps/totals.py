@@ -20,15 +20,17 @@ from typing import NamedTuple
 
 from stablehlo_lowering.ir.dtypes import F16, F32, DType
 from stablehlo_lowering.ir.graph import Value
-from stablehlo_lowering.kernels.attention.algebra import FLOATS, Factors, ancestors, number_of
+from stablehlo_lowering.ir.patterns import made_by, named
+from stablehlo_lowering.kernels.attention.algebra import FLOATS, Factors, ancestors
 from stablehlo_lowering.kernels.attention.axes import OTHER, Labelled, source
-from stablehlo_lowering.kernels.attention.lowering import Input
 from stablehlo_lowering.kernels.attention.masks import Mask
 from stablehlo_lowering.kernels.attention.precision import factor_dtype
-from stablehlo_lowering.kernels.attention.regions import UnknownFormError, Users
+from stablehlo_lowering.kernels.attention.regions import UnknownFormError
+from stablehlo_lowering.kernels.attention.sweeps.lowering import Input
 from stablehlo_lowering.kernels.attention.terms import InnerProduct, Reduction, Terms
 
 _MOST_MATRICES = 2  # In one sweep, whose sums must fit the cube's accumulator.
+_RECIPROCAL = made_by("divide", 1, named("divisor"))
 
 
 class Total(NamedTuple):
@@ -59,24 +61,24 @@ class Group(NamedTuple):
     shift: Labelled | None
 
 
-def read_results(terms: Terms, users: Users) -> list[Result]:
+def read_results(terms: Terms) -> list[Result]:
     region = terms.region
     if any(region.spans(source(x)) for x in region.escapes):
         raise UnknownFormError("its weights, or the gradient of its bias, are used elsewhere")
-    rewriter = _Rewriter(terms, users)
+    rewriter = _Rewriter(terms)
     return [rewriter.result(x, reduction) for x, reduction in terms.reductions.items()]
 
 
 class _Rewriter:
-    def __init__(self, terms: Terms, users: Users) -> None:
-        self._terms, self._region, self._users = terms, terms.region, users
+    def __init__(self, terms: Terms) -> None:
+        self._terms, self._region = terms, terms.region
         self._ranks: dict[Value, int] = {}
         # The products so far, with the scale within each, by their factors and their matrix.
         self._products: dict[tuple[Value, Labelled], tuple[Total, float]] = {}
 
     def result(self, x: Labelled, reduction: Reduction) -> Result:
         if x.value.dtype not in FLOATS:
-            raise UnknownFormError("its scores are split or repeated along other axes")
+            raise UnknownFormError(f"it reduces its scores to {x.value.dtype}")
         if reduction.by == "maximum":
             return Result(x, Total(reduction))
         if reduction.by == "add":
@@ -85,7 +87,7 @@ class _Rewriter:
             raise UnknownFormError("it reduces its scores to other than sums and maxima")
         if reduction.kept in reduction.by.labels or sum(y.axis == OTHER for y in x.labels) != 1:
             raise UnknownFormError("its heads are not vectors")
-        result = self._sum(x, reduction, factor_dtype(x, self._terms, self._users))
+        result = self._sum(x, reduction, factor_dtype(x, self._terms))
         parts = Factors.of(result.total.reduction.term, inner_gates=True)
         self._products[parts.emit(self._ranks), reduction.by] = result.total, parts.scale
         return result
@@ -113,21 +115,14 @@ class _Rewriter:
         return Result(x, found[0], parts.scale / found[1], (*factors, Input(beside)))
 
     def _take_constant(self, parts: Factors, reduction: Reduction) -> list[Input]:
-        swept = self._region.across(reduction.kept)
-
-        def as_constant(x: Value) -> Input | None:
-            is_inverted = (
-                x.op is not None and x.op.name == "divide" and number_of(x.op.operands[0]) == 1
-            )
-            array = self._terms.leaves.get(x.op.operands[1] if x.op and is_inverted else x)
-            is_constant = isinstance(array, Labelled) and swept not in array.labels
-            return (
-                Input(array, F32, is_inverted)
-                if isinstance(array, Labelled) and is_constant
-                else None
-            )
-
-        return list(filter(None, map(as_constant, parts.take(as_constant))))
+        """Takes the arrays, and the reciprocals of arrays, that lack the swept axis."""
+        swept, constants = self._region.across(reduction.kept), {}
+        for x in parts.factors:
+            reciprocal = _RECIPROCAL.match(x)
+            array = self._terms.leaves.get(reciprocal["divisor"] if reciprocal else x)
+            if isinstance(array, Labelled) and swept not in array.labels:
+                constants[x] = Input(array, is_inverted=bool(reciprocal))
+        return [constants[x] for x in parts.take(constants.get)]
 
     def _is_bounded_exponential(self, term: Value) -> bool:
         """Whether it is exp(logits - max(logits)), or 0 in places."""

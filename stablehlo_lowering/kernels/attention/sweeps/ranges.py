@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from stablehlo_lowering.ir import ops
@@ -18,6 +17,7 @@ from stablehlo_lowering.ir.sizes import ceil_divide
 from stablehlo_lowering.kernels.attention.axes import Axes, Label, Labelled, arranged, size_of
 from stablehlo_lowering.kernels.attention.logits import Logits
 from stablehlo_lowering.kernels.attention.regions import Region
+from stablehlo_lowering.kernels.attention.substitution import Values
 
 
 class _Run(NamedTuple):
@@ -28,13 +28,13 @@ class _Run(NamedTuple):
 
 
 def arrays_of(logits: Logits) -> list[Labelled]:
-    """What `emit_ranges` reads."""
+    """The arrays that `emit_ranges` reads."""
     arrays = [x.array for x in logits.mask.conditions]
     return [*arrays, logits.bias] if logits.bias is not None and logits.has_finite_fill else arrays
 
 
 def outer_labels(logits: Logits, region: Region) -> tuple[Label, ...]:
-    """Those along which the ranges vary, beside the queries and the keys."""
+    """The labels along which the ranges vary, beside the queries and the keys."""
     labels = {label for x in arrays_of(logits) for label in x.labels} - {region.query, region.key}
     return tuple(x for x in region.scores.labels if x in labels)
 
@@ -42,7 +42,7 @@ def outer_labels(logits: Logits, region: Region) -> tuple[Label, ...]:
 def emit_ranges(
     logits: Logits,
     region: Region,
-    values: Mapping[Value, Value],
+    values: Values,
     kept: Label,
     rows: int,
     skips: bool,
@@ -67,14 +67,14 @@ def emit_ranges(
     return ops.concatenate([ops.reshape(ops.convert(x, I32), (*x.shape, 1)) for x in columns], 2)
 
 
-def _runs(logits: Logits, region: Region, values: Mapping[Value, Value]) -> tuple[_Run, _Run]:
+def _runs(logits: Logits, region: Region, values: Values) -> tuple[_Run, _Run]:
     """For each query, as [outer, queries]: the keys that count, and some that are all shown."""
     query, key, mask = region.query, region.key, logits.mask
     axes = outer_labels(logits, region), (query,)
 
     def by_rows(x: Labelled) -> tuple[Value, Axes]:
         own = tuple((label,) for label in x.labels if label != key)
-        return arranged(Labelled(values[x.value], x.axes), (*own, (key,))), own
+        return values.arranged(x, (*own, (key,))), own
 
     positions = ops.iota([*map(size_of, axes)], 1, F32)
     first = (positions + max(mask.lowest, -query.size)).maximum(0)
@@ -111,7 +111,7 @@ def _solid(run: _Run, is_solid: Value) -> _Run:
 
 
 def _in_tiles(x: Value, rows: int) -> Value:
-    """[outer, tiles, rows], where the last tile steps back."""
+    """Cuts [outer, length] into [outer, tiles, rows], where the last tile steps back."""
     outer, length = x.shape
     if rest := length % rows:
         whole_tiles = ops.slice_axis(x, 1, 0, length - rest)

@@ -8,13 +8,19 @@ and queries for the gradients of the keys and the values.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from stablehlo_lowering.ir.graph import Graph
-from stablehlo_lowering.ir.sizes import ceil_divide
+from stablehlo_lowering.ir.sizes import ceil_divide, floor_power, round_up
+from stablehlo_lowering.target.chips import CubeCore
 
 SHORTEST_STEP = 32  # Along the swept axis.
+_SCORES = 64 * 256  # In a tile. Its halves leave the vector cores room for six of their size.
+_ONLINE_SUMS = 64 * 128  # What the vector cores hold.
+_FACTOR_SHARE = 7 / 8  # Of the cube's buffer for factors. The vendor compiler needs the rest.
+_MOST_ROWS, _FEWEST_ROWS, _LONGEST_STEP = 128, 32, 256
 
 
 class Strides(NamedTuple):
@@ -38,8 +44,10 @@ class SweptProduct(NamedTuple):
 
 @dataclass(frozen=True)
 class Sweep:
-    """The kernel's operands are the ranges, the inputs' arrays and the reductions' matrices.
-    If it is online, there follows an array of zeros for each matrix.
+    """One launch of the kernel.
+
+    Its operands are the ranges, the inputs' arrays and the reductions' matrices. If it is online,
+    there follows an array of zeros for each matrix.
 
     Its results are one for each reduction, [*outer, tiles * rows, width] in f32, and then scratch
     memory: for each product, for each term with a matrix, and if online for its product too. Where
@@ -64,11 +72,23 @@ class Sweep:
     unmasked_terms: Graph
     reductions: tuple[str | Strides, ...]
     is_online: bool
-    likely_steps: float  # Of the longest, in an average task.
+    reach: tuple[float, float]  # A band that bounds a swept place less a kept one.
 
     @property
     def tiles(self) -> int:
         return ceil_divide(self.kept, self.rows)
+
+    @property
+    def likely_steps(self) -> float:
+        """The average task's number of longest steps. Only the band is known before the launch."""
+        step, counts = self.longest_step, []
+        for row in range(0, self.kept, self.rows):
+            first = max(row + self.reach[0], 0)
+            stop = min(row + self.rows + self.reach[1], self.swept)
+            counts.append(
+                max(ceil_divide(int(max(stop, 0)), step) - int(min(first, stop) // step), 1)
+            )
+        return sum(counts) / len(counts)
 
     @property
     def products(self) -> list[SweptProduct]:
@@ -77,3 +97,29 @@ class Sweep:
     @property
     def matrices(self) -> list[Strides]:
         return [x for x in self.reductions if isinstance(x, Strides)]
+
+
+def choose_tile(
+    kept: int,
+    swept: int,
+    product_bytes: Sequence[int],
+    matrices: Sequence[tuple[int, int]],
+    cube: CubeCore,
+    *,
+    is_online: bool,
+) -> tuple[int, int]:
+    """A tile's rows and its longest step. More rows share loads, and longer steps the work on rows.
+
+    `product_bytes` has the size of a factor's row, and `matrices` each width and element size.
+    """
+    widths = sum(width for width, _ in matrices)
+    most = _MOST_ROWS if matrices and not is_online else _MOST_ROWS // 2
+    sums = _ONLINE_SUMS if is_online else cube.sum_bytes // 4 - _SCORES  # Beside a tile, in f32.
+    room = sums // max(widths, 1)
+    rows = floor_power(min(most, max(room, _FEWEST_ROWS), kept, swept))
+
+    free = int(cube.factor_bytes * _FACTOR_SHARE) - rows * sum(product_bytes)
+    streamed = sum(product_bytes) + sum((width + rows) * size for width, size in matrices)
+    longest = min(_SCORES // rows, _LONGEST_STEP, free // streamed)
+    steps = max(ceil_divide(swept, max(longest // SHORTEST_STEP, 1) * SHORTEST_STEP), 2)
+    return rows, round_up(ceil_divide(swept, steps), SHORTEST_STEP)

@@ -1,0 +1,1 @@
+"""Undoes what JAX does to an attention when it differentiates a `scan` or a checkpoint."""
