@@ -104,6 +104,13 @@ def divided_late(adjust=lambda scores, lengths: scores, stop=lambda x: x, total=
     return form
 
 
+def merged_queries(q, k, v, lengths):
+    """The heads that share a key are merged with the queries for the softmax."""
+    scores = jnp.einsum("bqhd,bkd->bhqk", q, k[:, :, 0]) / 4
+    weights = jax.nn.softmax(scores.reshape(len(q), -1, k.shape[1]))
+    return jnp.einsum("bhqk,bkd->bqhd", weights.reshape(scores.shape), v[:, :, 0])
+
+
 def padded(scores, lengths):
     return jnp.where(is_real(scores, lengths), scores, -1e30)
 
@@ -218,6 +225,7 @@ FUSED = {
     ),
     "divided_late": divided_late(padded),
     "divided_late_without_the_maximums_gradient": divided_late(causal, lax.stop_gradient),
+    "merged_queries": merged_queries,
     "steps_that_change_nothing": by_hand(unchanged),
     "infinite_fill": by_hand(lambda s, n: jnp.where(is_real(s, n), s, -jnp.inf)),
 }

@@ -6,7 +6,7 @@ The modules in this folder read each attention once:
     terms       reads that as what is done to each score, with its `masks`, and as reductions
     algebra     takes terms apart, so that spellings of the same thing become equal
     logits      reads the scale, the bias and the masks from the terms
-    softmax     proves that the outputs are those of a plain softmax, or its gradients
+    softmax     proves, by their `expansion`, that the outputs are those of a plain softmax
 
 Each sub-package is a plan for what was read, and the first that takes an attention runs it:
 

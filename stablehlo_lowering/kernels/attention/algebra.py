@@ -13,11 +13,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stablehlo_lowering.ir import ops
-from stablehlo_lowering.ir.dtypes import BF16, F16, F32
+from stablehlo_lowering.ir.dtypes import F32
 from stablehlo_lowering.ir.graph import Type, Value, emit, full
 from stablehlo_lowering.ir.patterns import named
-
-FLOATS = (F16, BF16, F32)
+from stablehlo_lowering.kernels.attention.axes import FLOATS
 
 _GATED = named("gate").select(named("kept"), 0)
 

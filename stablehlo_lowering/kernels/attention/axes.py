@@ -18,6 +18,8 @@ from stablehlo_lowering.ir.graph import Op, Value
 
 DOT, REDUCE = "stablehlo.dot_general", "stablehlo.reduce"
 
+FLOATS = (dtypes.F16, dtypes.BF16, dtypes.F32)  # Those in which attention is fused.
+
 OTHER = -1  # An axis that the scores lack, such as the one within a head.
 
 
@@ -57,6 +59,16 @@ class Labelled(NamedTuple):
     def op(self) -> Op:
         assert self.value.op is not None
         return self.value.op
+
+    @property
+    def outer(self) -> set[Label]:
+        """Its labels, but for those within a head."""
+        return {label for label in self.labels if label.axis != OTHER}
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether it has one vector for each place along its outer labels."""
+        return sum(label.axis == OTHER for label in self.labels) == 1
 
     @property
     def width(self) -> int:
@@ -207,6 +219,11 @@ def source(x: Labelled, *, widenings: bool = False) -> Labelled:
             break
         x = operands[0]
     return x
+
+
+def sources_of(x: Labelled) -> list[Labelled]:
+    """The operands of the operation that gives `x`, under their views and widenings."""
+    return [source(operand, widenings=True) for operand in operands_of(x) or ()]
 
 
 def _is_widening(op: Op) -> bool:

@@ -12,8 +12,8 @@ import numpy as np
 from stablehlo_lowering.ir.dtypes import BF16, F16, F32, DType
 from stablehlo_lowering.ir.graph import Value
 from stablehlo_lowering.ir.patterns import made_by, named
-from stablehlo_lowering.kernels.attention.algebra import FLOATS, number_of
-from stablehlo_lowering.kernels.attention.axes import Labelled
+from stablehlo_lowering.kernels.attention.algebra import number_of
+from stablehlo_lowering.kernels.attention.axes import FLOATS, Labelled
 from stablehlo_lowering.kernels.attention.masks import Mask
 from stablehlo_lowering.kernels.attention.regions import UnknownFormError
 from stablehlo_lowering.kernels.attention.terms import SMALLEST_FILL, Terms

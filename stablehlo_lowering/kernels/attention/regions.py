@@ -7,6 +7,7 @@ sums that drop one of those axes, and in members that something else uses.
 
 from __future__ import annotations
 
+import functools
 import heapq
 from collections import defaultdict
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ from stablehlo_lowering.kernels.attention.axes import (
     label_through,
     operands_of,
     source,
+    sources_of,
 )
 
 _SEARCH = 64  # Values looked at between a softmax and its product.
@@ -65,18 +67,25 @@ class Region:
         """The members, in running order."""
         return [Labelled(*x) for x in self.members.items()]
 
+    @functools.cached_property
+    def query_labels(self) -> set[Label]:
+        return next(x.outer for x in self.operands[self.scores.op] if self.key not in x.labels)
+
+    @functools.cached_property
+    def key_labels(self) -> set[Label]:
+        return next(x.outer for x in self.operands[self.scores.op] if self.key in x.labels)
+
     @property
     def outputs(self) -> list[Labelled]:
         return [*self.ends, *self.escapes]
 
     def is_score_like(self, x: Labelled) -> bool:
-        """Whether the queries and the keys each have an axis to themselves."""
-        return x.axis_of(self.query) is not None and x.axis_of(self.key) is not None
+        """Whether it runs along the queries, and has an axis for the keys alone."""
+        return self.query in x.labels and x.axis_of(self.key) is not None
 
     def spans(self, x: Labelled) -> bool:
         """Whether it has one number for each query and key, on whichever axes."""
-        labels = x.labels
-        return self.query in labels and self.key in labels and all(y.axis != OTHER for y in labels)
+        return {self.query, self.key} <= x.outer and not x.width
 
     def across(self, label: Label) -> Label:
         """The keys for the queries, and the queries for the keys."""
@@ -84,6 +93,12 @@ class Region:
 
     def has_labels_of(self, x: Labelled) -> bool:
         return set(x.labels) <= set(self.scores.labels)
+
+    def is_like_queries(self, x: Labelled) -> bool:
+        return x.is_matrix and x.outer == self.query_labels
+
+    def is_like_keys(self, x: Labelled) -> bool:
+        return x.is_matrix and x.outer == self.key_labels
 
     def is_row(self, x: Labelled) -> bool:
         """Whether it has just one number for each row of the scores."""
@@ -141,7 +156,7 @@ def _start(exponentials: Value, users: Users) -> Region | None:
 def _softmax_axis(exponentials: Labelled, users: Users) -> Label | None:
     """The one axis along which the maximum that is subtracted is constant, or a sum is taken."""
     rows = []
-    logits = source((operands_of(exponentials) or [])[0], widenings=True)
+    (logits,) = sources_of(exponentials)
     if logits.name == "subtract":
         rows.append(source((operands_of(logits) or [])[1]))
     for user in users[exponentials.value]:
@@ -178,7 +193,7 @@ def _grow(region: Region, graph: Graph, taken: set[Op]) -> None:
         if any(result.labels.count(x) > 1 for x in (region.query, region.key)):
             continue
         reads_scores = any(x.value in members and region.is_score_like(x) for x in operands)
-        is_row = op.name != DOT and result.axis_of(region.query) is not None
+        is_row = op.name != DOT and region.query in result.labels
         if region.is_score_like(result) or (is_row and result.value.size <= operands[0].value.size):
             members[result.value] = result.axes
             for user in filter(None, users[result.value]):

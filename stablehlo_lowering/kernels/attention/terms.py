@@ -24,10 +24,10 @@ from stablehlo_lowering.ir import ops
 from stablehlo_lowering.ir.definitions import ELEMENTWISE
 from stablehlo_lowering.ir.dtypes import BOOL, F32, DType
 from stablehlo_lowering.ir.graph import Type, Value, emit, full, trace
-from stablehlo_lowering.kernels.attention.algebra import FLOATS, ancestors, number_of, unrounded
+from stablehlo_lowering.kernels.attention.algebra import ancestors, number_of, unrounded
 from stablehlo_lowering.kernels.attention.axes import (
     DOT,
-    OTHER,
+    FLOATS,
     REDUCE,
     Label,
     Labelled,
@@ -35,7 +35,13 @@ from stablehlo_lowering.kernels.attention.axes import (
     reduction_of,
     source,
 )
-from stablehlo_lowering.kernels.attention.masks import Mask, MaskReader, as_choice, as_number
+from stablehlo_lowering.kernels.attention.masks import (
+    Choice,
+    Mask,
+    MaskReader,
+    as_choice,
+    as_number,
+)
 from stablehlo_lowering.kernels.attention.regions import Region, UnknownFormError
 
 T = TypeVar("T")
@@ -107,8 +113,9 @@ class Terms:
         self._leaf_terms: dict[tuple[Leaf, DType], Value] = {}
 
         self.scores = self.read(region.scores)
-        if not isinstance(self.leaves[self.scores], InnerProduct):
+        if not isinstance(product := self.leaves[self.scores], InnerProduct):
             raise UnknownFormError("its heads are not vectors")
+        self.product = product
         # The members are in running order, so no recursion is deep.
         terms = dict.fromkeys(self.read(x) for x in members if region.spans(x))
         self.exponentials = [x for x in terms if x.made_by("exponential")]
@@ -129,7 +136,9 @@ class Terms:
     def opened(self, term: Value) -> Value:
         """The elementwise operation behind a leaf that is an array, and any other term as it is."""
         x = self.leaves.get(term)
-        return self._operation(x) if isinstance(x, Labelled) and x.name in ELEMENTWISE else term
+        if isinstance(x, Labelled) and x.name in ELEMENTWISE:
+            return self._operation(x, as_choice(x))
+        return term
 
     def mask_of(self, *flags: Value) -> Mask | None:
         """The mask that shows a key where all the flags are true, unless the scores have a part."""
@@ -199,17 +208,20 @@ class Terms:
             return self._leaf(self._inner_product(x) or x, dtype)
         is_member = x.value in self.region.members and x.name in ELEMENTWISE
         if is_member or (choice and choice.flag != x) or self._follows_a_product(x):
-            return self._operation(x)
+            return self._operation(x, choice)
         return self._leaf(x, dtype)
 
     def _inner_product(self, x: Labelled) -> InnerProduct | None:
-        factors = sorted(operands_of(x) or [], key=lambda y: self.region.key in y.labels)
-        widths = [label.size for y in factors for label in y.labels if label.axis == OTHER]
-        mixes_axes = self.region.has_own_queries and self.region.query in factors[1].labels
-        if len(widths) != 2 or mixes_axes or self.region.key in factors[0].labels:
+        region = self.region
+        queries, keys = sorted(operands_of(x) or [], key=lambda y: region.key in y.labels)
+        is_mixed = region.key in queries.labels or (
+            region.has_own_queries and region.query in keys.labels
+        )
+        if is_mixed or not (queries.is_matrix and keys.is_matrix):
             return None
-        queries, keys = (source(y, widenings=True) for y in factors)
-        return InnerProduct(queries, keys, widths[0])
+        return InnerProduct(
+            source(queries, widenings=True), source(keys, widenings=True), keys.width
+        )
 
     def _follows_a_product(self, x: Labelled, steps: int = _STEPS_FROM_A_PRODUCT) -> bool:
         """Whether it is arithmetic on a second product, such as the gradient of the weights."""
@@ -218,8 +230,8 @@ class Terms:
         operands = filter(self.region.spans, map(source, operands_of(x) or []))
         return any(self._follows_a_product(y, steps - 1) for y in operands)
 
-    def _operation(self, x: Labelled) -> Value:
-        dtype, choice, operands = x.value.dtype, as_choice(x), operands_of(x) or []
+    def _operation(self, x: Labelled, choice: Choice | None) -> Value:
+        dtype, operands = x.value.dtype, operands_of(x) or []
         if choice is not None and choice.flag is not None and choice.flag != x:
             off, on = (full((), value, dtype) for value in choice.values)
             return self._select(choice.flag, on, off, dtype)

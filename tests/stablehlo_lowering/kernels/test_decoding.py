@@ -73,6 +73,12 @@ def divided_late(q, k, v, lengths, fill=-1e30):
     return jnp.einsum("bhqk,bkhd->bhqd", exponentials, v) / total, peak, total
 
 
+def merged_heads(q, k, v, lengths):
+    scores = jnp.einsum("btkgd,bskd->bkgts", q.reshape(4, -1, 3, 2, WIDTH), k)
+    logits = jnp.where(before(lengths), scores.reshape(4, 6, -1, LENGTH), -1e30)
+    return jnp.einsum("bkgts,bskd->btkgd", jax.nn.softmax(logits).reshape(scores.shape), v)
+
+
 def heads_first(q, k, v, lengths):
     k, v = (lax.optimization_barrier(x.swapaxes(1, 2)) for x in (k, v))
     scores = jnp.einsum("bhd,bhkd->bhk", q[:, 0], k) + jnp.where(before(lengths)[:, 0], 0, -1e30)
@@ -102,6 +108,7 @@ def from_one_array(q, k, v, lengths):
         (causal_from, {"queries": 40, "heads": 12}, 1e-5),
         (capped, {}, 1e-5),
         (divided_late, {}, 1e-5),
+        (merged_heads, {}, 1e-5),
         (lambda *xs: divided_late(*xs, fill=-jnp.inf), {"queries": 3, "heads": 3}, 1e-5),
         (empty_rows_are_zero, {}, 1e-5),
         (heads_first, {"heads": 3}, 1e-5),

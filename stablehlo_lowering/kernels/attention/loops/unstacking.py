@@ -141,12 +141,14 @@ class _ForwardLoop:
 
         stacks = dict(zip(added, results[len(carried) :], strict=True))
         stacks |= {x: final[place] for place, x in self._stacks.items() if place in carried}
-        invariants = [operands[place] for place in self._invariants.values()]
 
         def sliced(wanted: Value, index: Value) -> Value:
-            # Steps that are repeated or not needed vanish as they are traced.
-            steps = Graph((*self._invariants, *self._kept), tuple(self._steps), (wanted,))
-            return steps(*invariants, *(_read(stacks[x], index) for x in self._kept))[0]
+            values = {x: operands[place] for x, place in self._invariants.items()}
+            values |= {x: _read(stacks[x], index) for x in self._kept}
+            for op in self._steps:  # Those that are repeated or unused vanish as they are traced.
+                locate(op.location)
+                (values[op.result],) = replay(op, [values[x] for x in op.operands])
+            return values[wanted]
 
         for place in self._dropped:
             final[place] = Value(loop.results[place].type)

@@ -7,7 +7,7 @@ from stablehlo_lowering.ir.graph import Op, Value
 from stablehlo_lowering.kernels.attention.axes import REDUCE, Labelled, is_view, reduction_of
 from stablehlo_lowering.kernels.attention.masks import as_number
 from stablehlo_lowering.kernels.attention.regions import Region
-from stablehlo_lowering.kernels.attention.terms import InnerProduct, Terms
+from stablehlo_lowering.kernels.attention.terms import Terms
 
 # A logit then errs by 1e-4 at most, which is less than a weight's rounding to 16 bits.
 _LARGEST_GAIN = 512
@@ -16,8 +16,7 @@ _KEEP_ERRORS = ("convert", "negate", "add", "subtract", "select", "maximum", "mi
 
 def bears_absolute_error(tanh: Value, terms: Terms) -> bool:
     """Whether the inputs have 16 bits, and the error is harmless in each array of this term."""
-    region, scores = terms.region, terms.leaves[terms.scores]
-    assert isinstance(scores, InnerProduct)
+    region, scores = terms.region, terms.product
     arrays = (x.value for x in region.arrays if x.name == "tanh" and terms.read(x) is tanh)
     is_narrow = F32 not in (scores.queries.value.dtype, scores.keys.value.dtype)
     return is_narrow and terms.is_own(tanh) and all(_is_harmless(x, region) for x in arrays)

@@ -11,8 +11,9 @@ from stablehlo_lowering.ir.addressing.domain import row_major_strides
 from stablehlo_lowering.ir.definitions import ELEMENTWISE
 from stablehlo_lowering.ir.dtypes import F16, F32, DType
 from stablehlo_lowering.ir.graph import Graph, Rules, Type, Value, full, rewrite
-from stablehlo_lowering.kernels.attention.algebra import FLOATS, Factors, ancestors
+from stablehlo_lowering.kernels.attention.algebra import Factors, ancestors
 from stablehlo_lowering.kernels.attention.axes import (
+    FLOATS,
     OTHER,
     Label,
     Labelled,
@@ -156,8 +157,8 @@ class _Launch:
             raise UnknownFormError("it is too intricate for one kernel")
         factors = [x for product in self._products for x in (product.queries, product.keys)]
         for x in (*factors, *self._matrices.values()):
-            outer = {label for label in x.labels if label.axis != OTHER}
-            if len(x.labels) != len(outer) + 1 or not outer <= set(region.scores.labels):
+            outer = x.outer
+            if not x.is_matrix or not outer <= set(region.scores.labels):
                 raise UnknownFormError("its heads are not vectors")
             if (region.query in outer) == (region.key in outer) or x.value.dtype not in FLOATS:
                 raise UnknownFormError("it multiplies other than floats along the queries or keys")

@@ -16,9 +16,10 @@ from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.definitions import ELEMENTWISE
 from stablehlo_lowering.ir.dtypes import BOOL, F32, DType
 from stablehlo_lowering.ir.graph import Op, Type, Value, emit, full
-from stablehlo_lowering.kernels.attention.algebra import FLOATS, is_moderate, number_of
+from stablehlo_lowering.kernels.attention.algebra import is_moderate, number_of
 from stablehlo_lowering.kernels.attention.axes import (
     DOT,
+    FLOATS,
     Label,
     Labelled,
     operands_of,

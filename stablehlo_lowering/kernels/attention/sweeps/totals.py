@@ -21,8 +21,8 @@ from typing import NamedTuple
 from stablehlo_lowering.ir.dtypes import F16, F32, DType
 from stablehlo_lowering.ir.graph import Value
 from stablehlo_lowering.ir.patterns import made_by, named
-from stablehlo_lowering.kernels.attention.algebra import FLOATS, Factors, ancestors
-from stablehlo_lowering.kernels.attention.axes import OTHER, Labelled, source
+from stablehlo_lowering.kernels.attention.algebra import Factors, ancestors
+from stablehlo_lowering.kernels.attention.axes import FLOATS, Labelled, source
 from stablehlo_lowering.kernels.attention.masks import Mask
 from stablehlo_lowering.kernels.attention.precision import factor_dtype
 from stablehlo_lowering.kernels.attention.regions import UnknownFormError
@@ -85,7 +85,7 @@ class _Rewriter:
             return self._as_inner_product(x, reduction) or self._sum(x, reduction, F32)
         if isinstance(reduction.by, str):
             raise UnknownFormError("it reduces its scores to other than sums and maxima")
-        if reduction.kept in reduction.by.labels or sum(y.axis == OTHER for y in x.labels) != 1:
+        if reduction.kept in reduction.by.labels or not x.is_matrix:
             raise UnknownFormError("its heads are not vectors")
         result = self._sum(x, reduction, factor_dtype(x, self._terms))
         parts = Factors.of(result.total.reduction.term, inner_gates=True)
@@ -183,16 +183,12 @@ def grouped(results: list[Result], terms: Terms, stages: Mapping[Value, int]) ->
 def _peaks(term: Value, terms: Terms) -> list[tuple[Total, Labelled]]:
     """The maximum and the array for it, if `term` is proportional to exp(logits - max(logits))."""
     found, parts = [], Factors.of(term)
+    ungated = replace(parts, gates=[])
     for x in ancestors(term) if terms.mask_of(*parts.gates) else ():
-        if (
-            (shifted := terms.shifted(x))
-            and shifted.maximum
-            and terms.region.is_row(shifted.maximum)
-        ):
+        shifted = terms.shifted(x)
+        if shifted and shifted.maximum and terms.region.is_row(shifted.maximum):
             peak = terms.reductions[shifted.maximum]
-            if peak.term is shifted.logits and _is_proportional(
-                replace(parts, gates=[]), x, shifted.shift
-            ):
+            if peak.term is shifted.logits and _is_proportional(ungated, x, shifted.shift):
                 found.append((Total(peak), terms.arrays[shifted.shift]))
     return found
 
