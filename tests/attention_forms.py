@@ -6,6 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from tests.compiled_programs import normal
+from tests.cpu_oracle import run_on
+
+SHAPE = (2, 80, 4, 16)
+LENGTHS = np.int32([57, 0])  # Every row of the second sequence is wholly masked.
+
 attend = jax.nn.dot_product_attention
 
 
@@ -268,3 +274,13 @@ def with_gradients(form):
         return out, pullback(jnp.cos(lax.stop_gradient(jnp.nan_to_num(out))))
 
     return run
+
+
+def check(function, dtype=np.float32, tolerance=1e-4):
+    """Holds a form against XLA:CPU in float32, on small arrays."""
+    arrays = [normal(*SHAPE, seed=seed).astype(dtype) for seed in range(3)]
+    actual = run_on("npu", lambda *xs: function(*xs), *arrays, LENGTHS)
+    expected = run_on("cpu", function, *(x.astype(np.float32) for x in arrays), LENGTHS)
+    for got, want in zip(actual, expected, strict=True):
+        size = np.nanmax(np.abs(want))
+        np.testing.assert_allclose(got.astype(np.float32), want, atol=tolerance * size)
