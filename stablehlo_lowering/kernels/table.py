@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from stablehlo_lowering.ir.dtypes import F64
 from stablehlo_lowering.ir.graph import Op, Rule, Value
-from stablehlo_lowering.kernels import batch_norm, cdist, ctc, gather, pallas, scatter, sort
+from stablehlo_lowering.kernels import cdist, ctc, gather, pallas, scatter, sort
 from stablehlo_lowering.kernels.linear_algebra import rules as linear_algebra
 from stablehlo_lowering.kernels.sort import top_k
 
@@ -34,9 +34,6 @@ RULES = linear_algebra.RULES.joined(
         "@mhlo.topk": top_k.exact,
         "@ApproxTopK": top_k.approximate,
         "@npu_pallas": pallas.lower,
-        "@npu_batch_norm_sums": _in_float32(batch_norm.sums),
-        "@npu_batch_norm_gather_stats": _in_float32(batch_norm.gather_stats),
-        "@npu_batch_norm_gather_stats_backward": _in_float32(batch_norm.gather_stats_backward),
         "@npu_cdist": _in_float32(cdist.forward),
         "@npu_cdist_backward": _in_float32(cdist.backward),
         "@npu_ctc": _in_float32(ctc.forward),

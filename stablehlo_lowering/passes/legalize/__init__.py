@@ -9,6 +9,7 @@ from stablehlo_lowering.ir import complex as complex_arrays
 from stablehlo_lowering.ir.graph import Graph, Op, Rules, Value
 from stablehlo_lowering.kernels import table as kernels
 from stablehlo_lowering.passes.legalize import (
+    batch_norm,
     bitcast,
     callbacks,
     collectives,
@@ -31,6 +32,7 @@ from stablehlo_lowering.target import Target
 # gave such a call are `op["mhlo.backend_config"]`.
 RULES = kernels.RULES.joined(
     complex_arrays.RULES,
+    batch_norm.RULES,
     bitcast.RULES,
     callbacks.RULES,
     collectives.RULES,
