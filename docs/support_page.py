@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
+from stablehlo_lowering.frontend import canonical
 from stablehlo_lowering.frontend.exports import OLD_TARGETS
 from stablehlo_lowering.ir import dtypes
 from stablehlo_lowering.ir.complex import COMPLEX
@@ -90,7 +91,8 @@ def _listed(names: Iterable[str]) -> str:
 
 
 def other_operations() -> set[str]:
-    names = {x.removeprefix("stablehlo.") for x in RULES if x.startswith(("stablehlo.", "chlo."))}
+    rules = (x for x in (*RULES, *canonical.RULES) if isinstance(x, str))
+    names = {x.removeprefix("stablehlo.") for x in rules if x.startswith(("stablehlo.", "chlo."))}
     refused = " ".join(REFUSED.values()).split()
     return {*names, *STRUCTURAL.split(), "custom_call"} - {*ELEMENTWISE, *refused}
 

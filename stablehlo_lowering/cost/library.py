@@ -1,4 +1,4 @@
-"""The time of the vendor's library calls and collectives, fitted to its published measurements."""
+"""The time of the vendor's library calls, fitted to its published measurements."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stablehlo_lowering import program
-from stablehlo_lowering.cost import machine
+from stablehlo_lowering.cost import links, machine
 from stablehlo_lowering.cost.machine import Timing
 from stablehlo_lowering.ir.graph import Value
 from stablehlo_lowering.ir.sizes import ceil_divide, round_up
@@ -45,9 +45,9 @@ def step_timing(step: program.Step, target: Target) -> Timing:
         case program.LibraryCall() if step.name.startswith("FlashAttentionScore"):
             return _attention(step, target)
         case program.Collective():
-            return _collective(step, target)
+            return links.collective_timing(step, target)
         case program.RaggedAllToAll():
-            return _ragged_all_to_all(step, target)
+            return links.ragged_all_to_all_timing(step, target)
         case program.HostCallback():  # What Python does meanwhile is unknown.
             arrays = [x for _, x in step.operands + step.results if x.dtype != "token"]
             return machine.host_copy_timing(target, _bytes(arrays))._replace(bytes=0)
@@ -219,30 +219,3 @@ def _attention(step: program.LibraryCall, target: Target) -> Timing:
     is_converted = head % CUBE_SIDE or (layout in ("BSND", "BSH") and heads * head > LONGEST_ROW)
     converted = [x for x in step.tensors() if x.dtype == query.dtype and is_converted]
     return with_conversions(timing, converted, target)
-
-
-def _collective(step: program.Collective, target: Target) -> Timing:
-    """Every pair of devices has a link of its own."""
-    part, ranks = step.count * np.dtype(step.dtype).itemsize, len(step.groups[0])
-    moved, over_one_link = {
-        "all_reduce": (2 * part, 2 * part / ranks),
-        "all_gather": (part + ranks * part, part),
-        "reduce_scatter": (part + ranks * part, part),
-        "all_to_all": (2 * ranks * part, part),
-        "permute": (2 * part, part),
-    }[step.kind]
-    return _over_links(target, moved, over_one_link)
-
-
-def _ragged_all_to_all(step: program.RaggedAllToAll, target: Target) -> Timing:
-    """A call for each slice. The runs that arrive may then need a copy each, to their places."""
-    size, ranks = step.send_rows * step.row_bytes, len(step.groups[0])
-    timing = _over_links(target, 4 * size, size / ranks)
-    placing = ranks * step.slices * target.chip.launch_seconds
-    placing += machine.memory_seconds(target, size, size)
-    more_calls = (step.slices - 1) * target.chip.link_seconds
-    return timing._replace(seconds=timing.seconds + more_calls + placing)
-
-
-def _over_links(target: Target, moved: int, over_one_link: float) -> Timing:
-    return Timing(target.chip.link_seconds + over_one_link / target.chip.link_rate, moved, "links")

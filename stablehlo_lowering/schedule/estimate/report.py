@@ -8,27 +8,21 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from stablehlo_lowering.cost import machine
 from stablehlo_lowering.cost.machine import Timing
-from stablehlo_lowering.cost.walk import code_timing
 from stablehlo_lowering.ir.graph import Value, base
 from stablehlo_lowering.ir.kernel import KernelCode
 from stablehlo_lowering.program.cost import Array, Cost, Row
 from stablehlo_lowering.schedule.estimate.remarks import (
     float64_remarks,
     long_row_remarks,
-    takes_float64,
 )
-from stablehlo_lowering.schedule.estimate.tasks import task_timing
+from stablehlo_lowering.schedule.estimate.timings import timings_of
 from stablehlo_lowering.schedule.liveness import sum_over_time
 from stablehlo_lowering.schedule.memory import Interface
 from stablehlo_lowering.schedule.task import Stream
 from stablehlo_lowering.schedule.work import (
-    Batch,
-    Compute,
     Control,
     Done,
-    Move,
     Plan,
     Start,
     Storage,
@@ -64,8 +58,7 @@ def cost_of(
     target: Target,
 ) -> Cost:
     """`codes` has our kernels as they were finally written."""
-    steps = (x for x in plan.walk() if not isinstance(x, Control | Done))
-    timings = {x: _timing(x, codes, target) for x in steps}
+    timings = timings_of(plan, codes, target)
     rows = _rows(_charges(plan, timings))
     return Cost(
         flops=sum(x.flops for x in timings.values()),
@@ -74,30 +67,6 @@ def cost_of(
         rows=rows,
         largest=_largest_at_peak(plan, interface),
         remarks=(*remarks, *float64_remarks(plan, rows), *long_row_remarks(plan)),
-    )
-
-
-def _timing(work: Work, codes: Mapping[Work, KernelCode], target: Target) -> Timing:
-    if isinstance(work, Start):
-        return _timing(work.work, codes, target)
-    if isinstance(work, Move) and (work.reads[0].on_host or work.writes[0].on_host):
-        return machine.host_copy_timing(target, work.size)
-    if isinstance(work, Move):
-        return machine.copy_timing(target, work.size)
-    if work in codes:
-        timing = code_timing(codes[work], target)
-        is_float64 = timing.bound in ("scalar", "few cores") and takes_float64(work)
-        return timing._replace(bound="float64") if is_float64 else timing
-    if isinstance(work, Compute):
-        return task_timing(work.task, target)
-    assert isinstance(work, Batch)
-    # The parts share the cores and the memory, so one that uses few of the cores hides among them.
-    parts, launch = [_timing(x, codes, target) for x in work.parts], target.chip.launch_seconds
-    longest = max(parts)
-    busy = sum((x.seconds - launch) * x.share_of_chip for x in parts)
-    moved, flops = sum(x.bytes for x in parts), sum(x.flops for x in parts)
-    return machine.launched(
-        target, moved, longest.bound, max(busy, longest.seconds - launch), flops
     )
 
 
