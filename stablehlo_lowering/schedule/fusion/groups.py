@@ -39,10 +39,10 @@ class Group:
         if other is not self:
             self.after[other] = other.before[self] = None
 
-    def absorb(self, other: Group, domain: Domain) -> bool:
-        """Takes over the other's members and edges, unless that would make a cycle."""
-        if not _make_adjacent(self, other):
-            return False
+    def absorb(self, other: Group, domain: Domain, order: list[Group]) -> None:
+        """Takes over the other's members and edges. `order` is what `adjacent_order` gave."""
+        for group, rank in zip(order, sorted(x.rank for x in order), strict=True):
+            group.rank = rank
         self.domain, self.members, other.members = domain, self.members + other.members, []
         for group in other.after:
             del group.before[other]
@@ -50,7 +50,6 @@ class Group:
         for group in other.before:
             del group.after[other]
             group.follow(self)
-        return True
 
 
 def _pattern(domain: Domain) -> Domain:
@@ -116,16 +115,11 @@ def _reach(
     return sorted(found, key=lambda x: x.rank)
 
 
-def _make_adjacent(a: Group, b: Group) -> bool:
-    """Reranks, as Pearce and Kelly do, so that `a` can stand for both; False on a cycle."""
+def adjacent_order(a: Group, b: Group) -> list[Group] | None:
+    """How to rerank, as Pearce and Kelly do, so that one can stand for both. None on a cycle."""
     first, last = sorted((a, b), key=lambda x: x.rank)
     later = _reach(first.before, lambda x: x.before, first.rank, last.rank)
     if later is None:
-        return False
+        return None
     earlier = _reach(last.after, lambda x: x.after, first.rank, last.rank)
-    if earlier is None:
-        return False
-    order = [*earlier, a, b, *later]
-    for group, rank in zip(order, sorted(x.rank for x in order), strict=True):
-        group.rank = rank
-    return True
+    return None if earlier is None else [*earlier, a, b, *later]

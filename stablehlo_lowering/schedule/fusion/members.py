@@ -158,12 +158,16 @@ class Members:
             suspects.append(pieces[0].source)
         suspects = [x for x in dict.fromkeys(suspects) if not self.in_memory(x)]
 
-        def apart(value: Value) -> float:
-            own = self.lower([Piece(value, value)], domains.of_size(value.size))
-            return self.seconds(own) + self.seconds(self.lower(pieces, domain, apart=value))
-
-        best = min(suspects[: limits.MOST_CANDIDATES], key=apart, default=None)
-        return best if best is not None and apart(best) < self.seconds(body) else None
+        launch = self.target.chip.launch_seconds
+        best, least = None, self.seconds(body) if suspects else 0
+        for value in suspects[: limits.MOST_CANDIDATES]:
+            if least <= 2 * launch:  # No two kernels are quicker than that.
+                break
+            own = self.seconds(self.lower([Piece(value, value)], domains.of_size(value.size)))
+            if own + launch < least:
+                if (both := own + self.seconds(self.lower(pieces, domain, apart=value))) < least:
+                    best, least = value, both
+        return best
 
 
 def _is_crossing(index: Index) -> bool:

@@ -12,7 +12,7 @@ from stablehlo_lowering.ir.definitions import Role
 from stablehlo_lowering.ir.graph import Graph, Op, Value
 from stablehlo_lowering.kernels.fused import limits
 from stablehlo_lowering.kernels.fused.operands import needed_in_memory
-from stablehlo_lowering.schedule.fusion.groups import Group, shared_domain
+from stablehlo_lowering.schedule.fusion.groups import Group, adjacent_order, shared_domain
 from stablehlo_lowering.schedule.fusion.members import Member, Members
 
 _UNFUSABLE = (Role.RENAMING, Role.OPAQUE, Role.CONTROL)
@@ -71,7 +71,9 @@ class _Merger:
             joining = group.members
             if other is group or (domain := shared_domain(other, group)) is None:
                 continue
-            if self._pays(other, group, domain) and other.absorb(group, domain):
+            # Many pairs would make a cycle, which is far quicker to find than a kernel's time.
+            if (order := adjacent_order(other, group)) and self._pays(other, group, domain):
+                other.absorb(group, domain, order)
                 self._group_of.update(dict.fromkeys(joining, other))
 
     def _pays(self, a: Group, b: Group, domain: Domain) -> bool:
@@ -81,8 +83,13 @@ class _Merger:
         may_lose = may_starve or any(x.transposes for x in members)
         if not may_lose or domains.size_of(domain) <= limits.TINY:
             return True
-        apart = sum(self._seconds(tuple(x.members), x.domain) for x in (a, b))
-        return self._seconds(members, domain) <= apart
+        # Each takes at least a launch, which often settles it before both have been timed.
+        launch = self._members.target.chip.launch_seconds
+        lost = self._seconds(members, domain) - 2 * launch
+        for group in sorted((a, b), key=lambda x: -len(x.members)):
+            if lost > 0:
+                lost -= self._seconds(tuple(group.members), group.domain) - launch
+        return lost <= 0
 
     def _is_narrow(self, domain: Domain) -> bool:
         """Whether the kept axes, which alone the cores share out, may be too few for them."""
