@@ -212,8 +212,9 @@ class _Importer:
             for op in body:
                 locate(Location(op.location))
                 operands = [self._values[x] for x in op.operands]
-                results = self._operation(op.operation, operands)
-                self._values.update(zip(op.results, results, strict=True))
+                old = list(op.results)
+                results = self._operation(op.operation, operands, [x.type for x in old])
+                self._values.update(zip(old, results, strict=True))
             returned = [self._values[x] for x in terminator.operands]
             return [
                 x for entry in returned for x in (entry if isinstance(entry, list) else [entry])
@@ -234,17 +235,21 @@ class _Importer:
         locate(CallSite(op.location))
         return function(*operands)
 
-    def _operation(self, op: ir.Operation, operands: list[Any]) -> Sequence[Any]:
+    def _operation(
+        self, op: ir.Operation, operands: list[Any], result_types: list[ir.Type]
+    ) -> Sequence[Any]:
         name = op.name
         if name == "stablehlo.constant":
-            array = _constant(op, self._type(op.result.type))
-            return [ops.full(self._type(op.result.type).shape, constant(array), array.dtype)]
+            type_ = self._type(*result_types)
+            return [ops.full(type_.shape, constant(_constant(op, type_)), type_.dtype)]
         if name in _TRANSPARENT:
             return operands
         if name in _WRAPPERS:
             return self._body(op.regions[0].blocks[0])(*operands)
-        named = (op.attributes[i] for i in range(len(op.attributes)))
-        attrs = {entry.name: self._attribute(entry.attr) for entry in named}
+        attrs, named = {}, op.attributes
+        for position in range(len(named)):
+            entry = named[position]
+            attrs[entry.name] = self._attribute(entry.attr)
         match name:
             case "func.call":
                 return self._call(op, attrs["callee"], operands)
@@ -267,17 +272,16 @@ class _Importer:
                 total = attrs.get("compare_type") == "TOTALORDER"
                 attrs = {"direction": attrs["comparison_direction"], "total_order": total}
 
-        is_tuple = len(op.results) == 1 and isinstance(op.result.type, ir.TupleType)
+        is_tuple = len(result_types) == 1 and isinstance(result_types[0], ir.TupleType)
         if is_tuple:
             result_types = [op.result.type.get_type(i) for i in range(op.result.type.num_types)]
-        else:
-            result_types = [x.type for x in op.results]
         types = [self._type(type_) for type_ in result_types]
         changes_width = name == "stablehlo.bitcast_convert" and operands[0].shape != types[0].shape
         if (bare := name.partition(".")[2]) in ELEMENTWISE and not changes_width:
             name, attrs = bare, {k: v for k, v in attrs.items() if k in ELEMENTWISE[bare].optional}
-            # A select's predicate and a clamp's bounds may have rank 0.
-            operands = [ops.full(types[0].shape, x, x.dtype) for x in operands]
+            if name in ("select", "clamp"):  # A predicate or a bound may have rank 0.
+                operands = [ops.full(types[0].shape, x, x.dtype) for x in operands]
+            return emit_many(name, operands, types, **attrs)
         regions = [self._region(region) for region in op.regions]
         regions += map(self.function, attrs.get("called_computations", ()))
         effect = bool(attrs.pop("has_side_effect", False))

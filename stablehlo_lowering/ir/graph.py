@@ -304,12 +304,12 @@ def _either(first: Rule, second: Rule) -> Rule:
 
 @dataclass
 class _Trace:
-    """A graph that is being traced. `shared` has each operation that a later twin may stand for."""
+    """A graph that is being traced. `shared` has what each operation gave, for its later twins."""
 
     rules: Rules
     location: Location
     ops: list[Op] = field(default_factory=list)
-    shared: dict[object, Op] = field(default_factory=dict)
+    shared: dict[object, Sequence[Value]] = field(default_factory=dict)
     uses: dict[Value, int] = field(default_factory=dict)
 
     def add(
@@ -322,19 +322,21 @@ class _Trace:
         effect: bool,
     ) -> Sequence[Value]:
         key = (name, *operands, *types, *regions, *attrs.items())
-        if (twin := self.shared.get(key)) is not None:
-            return twin.results
+        if (values := self.shared.get(key)) is not None:
+            return values
         op = Op(name, operands, types, attrs, regions, effect, self.location)
         if types and 0 in types[0].shape and not (op.effect or any(x.size for x in op.results)):
-            op = Op("empty", (), types, {}, (), False, self.location)
-        elif self.rules and (rule := self.rules.find(op)) and (replacement := rule(op)) is not None:
+            self.ops.append(op := Op("empty", (), types, {}, (), False, self.location))
+            return op.results
+        if self.rules and (rule := self.rules.find(op)) and (replacement := rule(op)) is not None:
             values = (replacement,) if isinstance(replacement, Value) else replacement
             assert [x.type for x in values] == op.types, f"the rule for {name} gave {values}"
-            return values
-        elif not op.effect:
-            self.shared[key] = op
-        self.ops.append(op)
-        return op.results
+        else:
+            values = op.results
+            self.ops.append(op)
+        if not op.effect:
+            self.shared[key] = values = tuple(values)
+        return values
 
     def count_uses(self, array: Value, count: int) -> None:
         self.uses[array] = self.uses.get(array, 0) + count

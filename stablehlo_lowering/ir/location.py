@@ -14,7 +14,7 @@ _LIBRARY = re.compile(r"/((site|dist)-packages/|jax_npu/(_|losses/))")
 _PLUMBING = re.compile(r"(while/body|closed_call)/")  # JAX's own scopes, which tell users nothing.
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Location:
     """An MLIR location, and that of the call through which its function was inlined."""
 

@@ -27,11 +27,14 @@ _LEAST_GAIN = 0.1  # A smaller one depends on what the reduction is fused with, 
 
 
 def split_reductions(graph: Graph, target: Target) -> Graph:
+    if not any(op.name == "reduction" and _cut_of(op, target) for op in graph.walk()):
+        return graph
     return rewrite(graph, SIMPLIFY.then(Rules(reduction=partial(_split, target))))
 
 
-def _split(target: Target, op: Op) -> Value | None:
-    (x,), kind = op.operands, op["kind"]
+def _cut_of(op: Op, target: Target) -> tuple[Shape, Shape, int, int] | None:
+    """If a cut pays: the operand's coarsest shape, the reduced axes, the cut one, and its parts."""
+    (x,) = op.operands
     computing = x.size * lane_cost(op).float64_operations / target.chip.clock_hz
     if max(x.bytes / target.chip.vector.load_rate, computing / 2) < target.chip.launch_seconds:
         return None  # One core is done before a second launch would start.
@@ -40,9 +43,13 @@ def _split(target: Target, op: Op) -> Value | None:
     axes = tuple(position for position, axis in enumerate(domain) if axis.reduced)
     at = max(axes, key=lambda axis: (min(shape[axis], target.vector_cores), -axis))
     parts = _best_parts(shape, axes, at, dtypes.F64 if computing else dtypes.F32, target)
-    if parts == 1:
-        return None
+    return (shape, axes, at, parts) if parts > 1 else None
 
+
+def _split(target: Target, op: Op) -> Value | None:
+    if (cut := _cut_of(op, target)) is None:
+        return None
+    (x,), kind, (shape, axes, at, parts) = op.operands, op["kind"], cut
     x, length = ops.reshape(x, shape), shape[at]
     even = length // parts * parts
     pieces = ops.reshape(ops.slice_axis(x, at, 0, even), _in_parts(shape, at, parts))
@@ -83,7 +90,7 @@ def _best_parts(shape: Shape, axes: Shape, at: int, dtype: DType, target: Target
 
 
 def _seconds(shape: Shape, axes: Sequence[int], dtype: DType, target: Target) -> float:
-    """Of a typical kernel around the reduction: a little arithmetic on a 16-bit array."""
+    """The time of a typical kernel around the reduction: a little arithmetic on a 16-bit array."""
 
     def typical(narrow: Value) -> list[Value]:
         x = ops.convert(narrow, dtype)
@@ -91,6 +98,5 @@ def _seconds(shape: Shape, axes: Sequence[int], dtype: DType, target: Target) ->
 
     (total,) = trace(typical, [Type(shape, dtypes.BF16)], Rules()).results
     domain = coarsest((n, axis in axes) for axis, n in enumerate(shape))
-    return best_tile(lower([Piece(total, total)], domain, lambda x: x.op is None), target)[
-        1
-    ].seconds
+    body = lower([Piece(total, total)], domain, lambda x: x.op is None)
+    return best_tile(body, target)[1].seconds

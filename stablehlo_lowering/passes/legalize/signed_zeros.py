@@ -130,7 +130,8 @@ def _tells_zeros(op: Op) -> bool:
     if op.name == "convert":
         return dtypes.is_float(op.result.dtype) or dtypes.is_complex(op.result.dtype)
     if op.name == "add":
-        return not any(map(_is_never_minus_zero, op.operands))
+        is_whole = dtypes.is_integer(op.result.dtype)
+        return is_whole or not any(map(_is_never_minus_zero, op.operands))
     if op.name == "stablehlo.select_and_scatter":  # A pooling's gradient is a sum from 0.
         select, scatter = op.regions
         return any(map(_tells_zeros, select.ops)) or ops.reduction_kind(scatter) != "add"
