@@ -11,7 +11,7 @@ import gc
 import threading
 from collections.abc import Iterator
 
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 # The pace belongs to the whole process, so only one of the threads that compile sets it.
 _is_slowed = threading.Lock()

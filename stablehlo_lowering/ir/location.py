@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ class Location:
 
     mlir: ir.Location | None = None
     caller: Location | None = None
+    _label: str | None = field(default=None, init=False)
 
     def called_from(self, caller: Location) -> Location:
         """This location in a function that is being inlined. Other copies keep their own."""
@@ -48,8 +49,11 @@ class Location:
 
     def label(self) -> str:
         """For a table: the scope, and the source line without its folder."""
-        line, scope = self.line(), _PLUMBING.sub("", self.scope())
-        return f"{scope} ({PurePath(line[0]).name}:{line[1]})".strip() if line else scope
+        if self._label is None:
+            line, scope = self.line(), _PLUMBING.sub("", self.scope())
+            place = f"({PurePath(line[0]).name}:{line[1]})" if line else ""
+            self._label = f"{scope} {place}".strip()
+        return self._label
 
 
 class CallSite(Location):
