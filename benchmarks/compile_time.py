@@ -7,6 +7,7 @@ import functools
 import multiprocessing
 import os
 import resource
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -16,6 +17,7 @@ import jax
 from workloads import TRAINING, Workload, gpt
 
 DEPTHS = 2, 20
+WARM_RUNS = 3
 
 
 def compile_once(
@@ -47,11 +49,16 @@ def main() -> None:
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
     print("\n| GPT layers | Cold, s | Warm, s | Peak memory added, MB |\n|--:|--:|--:|--:|")
+    warm_seconds = []
     for layers in DEPTHS:
         with tempfile.TemporaryDirectory() as cache:
             request = functools.partial(gpt, layers=layers), "npu", cache
-            (cold, memory), (warm, _) = in_fresh_process(*request), in_fresh_process(*request)
+            cold, memory = in_fresh_process(*request)
+            warm = statistics.median(in_fresh_process(*request)[0] for _ in range(WARM_RUNS))
         print(f"| {layers} | {cold:.2f} | {warm:.2f} | {memory / 1024:.0f} |", flush=True)
+        warm_seconds.append(warm)
+    growth = warm_seconds[1] / warm_seconds[0]
+    print(f"\nWarm, {DEPTHS[1]} layers take {growth:.2f} times as long as {DEPTHS[0]}.")
 
 
 if __name__ == "__main__":

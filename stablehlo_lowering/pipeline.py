@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 
 from stablehlo_lowering.codegen import launches
 from stablehlo_lowering.codegen.link import link
 from stablehlo_lowering.codegen.source import KernelSource
+from stablehlo_lowering.cost.walk import code_timing
 from stablehlo_lowering.dump import Dump
 from stablehlo_lowering.frontend.importer import import_module
 from stablehlo_lowering.frontend.partition import tidy_partitioned
 from stablehlo_lowering.frontend.source import Source, read_module
-from stablehlo_lowering.ir.graph import Graph
 from stablehlo_lowering.ir.location import Remark
 from stablehlo_lowering.kernels.attention import fuse_attention
 from stablehlo_lowering.passes.idioms import replace_idioms
@@ -23,7 +22,7 @@ from stablehlo_lowering.passes.placement import place_arrays
 from stablehlo_lowering.passes.prefetch import prefetch_weights
 from stablehlo_lowering.passes.quantised.rules import quantised_products
 from stablehlo_lowering.passes.recurrences import fuse_recurrences
-from stablehlo_lowering.passes.repeats import split_into_parts
+from stablehlo_lowering.passes.repeats import Part, split_into_parts
 from stablehlo_lowering.passes.residuals import shrink_residuals
 from stablehlo_lowering.passes.rounding import skip_harmless_roundings
 from stablehlo_lowering.passes.short_pieces import select_short_pieces
@@ -68,16 +67,15 @@ def compile_module(
     # Turn it into tasks. What it repeats, such as a layer, goes through that only once.
     remarks: list[Remark] = []
     is_on_device = not (source.host_arguments or source.host_results)
-    if is_on_device and (parts := split_into_parts(graph)):
-        blocks = []
-        for part in parts:
-            own: list[Remark] = []
-            marks = source if part is parts[0] else replace(source, donated=())
-            blocks.append(_tasks_of(part.graph, len(part.copies), marks, target, own, dump))
-            remarks += part.for_each_copy(own)
-        block = dump.stage("stitched", stitch(graph, parts, blocks))
-    else:
-        block = _tasks_of(graph, 1, source, target, remarks, dump)
+    parts = split_into_parts(graph) if is_on_device else []
+    blocks = []
+    for part in parts or [Part(graph)]:
+        own: list[Remark] = []
+        blocks.append(_tasks_of(part, source, target, own, dump))
+        remarks += part.for_each_copy(own)
+        for kernel in launches.foreseen_sources(blocks[-1], target):
+            compiler.submit(kernel.text)  # Huawei's compiler works on it while we go on.
+    block = dump.stage("stitched", stitch(graph, parts, blocks)) if parts else blocks[0]
 
     # Decide when each task runs, and where its arrays lie.
     interface = Interface.of(graph, source)
@@ -118,9 +116,10 @@ def compile_module(
 
 
 def _tasks_of(
-    graph: Graph, copies: int, source: Source, target: Target, remarks: list[Remark], dump: Dump
+    part: Part, source: Source, target: Target, remarks: list[Remark], dump: Dump
 ) -> Block:
-    """Runs the passes and fusion on a graph that the program has so many `copies` of."""
+    """Runs the passes and fusion on the program, or on a part of it."""
+    graph, copies = part.graph, len(part.copies) or 1
     # Keep attention's scores out of memory.
     graph = dump.graph("attention", fuse_attention(graph, target, remarks), is_legal=False)
     # Compute `nonzero`, `searchsorted` and indexing by `arange` more directly than JAX spells them.
@@ -137,7 +136,7 @@ def _tasks_of(
     # Gather the next layer's sharded weights during this one.
     graph = dump.graph("prefetching", prefetch_weights(graph, target))
     # Give each trip of a counted loop its slices of the stacks, in place.
-    graph = dump.graph("sliced", slice_stacks(graph, source.donated))
+    graph = dump.graph("sliced", slice_stacks(graph, source.donated if copies == 1 else ()))
     # Keep for a backward loop only what it could not cheaply compute again.
     graph = dump.graph("shrunk", shrink_residuals(graph, target))
     # Compute on large arrays of 64-bit integers with vector code.
@@ -169,13 +168,17 @@ def _batch_and_compile(
     while True:
         batched = batch(plan, launches.likenesses(calls))
         sources = launches.kernel_sources(batched, calls)
-        futures = {x: compiler.submit(x.text) for x in dict.fromkeys(sources.values())}
+        distinct = dict.fromkeys(sources.values())
+        # The longest go first, so that no core is left waiting for one of them at the end.
+        futures = {x: compiler.submit(x.text) for x in sorted(distinct, key=lambda x: -len(x.text))}
+        for call in calls.values():
+            code_timing(call.code, target)  # Meanwhile. It is remembered for the program's cost.
         errors = {work: futures[source].exception() for work, source in sources.items()}
         refusals = {
             w: x for w, x in errors.items() if isinstance(x, BufferOverflow | CompilerFailure)
         }
         if not refusals:
-            return batched, {dump.kernel(x): future.result() for x, future in futures.items()}
+            return batched, {dump.kernel(x): futures[x].result() for x in distinct}
         for work, error in refusals.items():
             dump.kernel(sources[work], error)
             overflowed = isinstance(error, BufferOverflow)

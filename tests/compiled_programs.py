@@ -40,7 +40,7 @@ def kernel_texts(function, *arguments):
         KernelCompiler, "submit", autospec=True, side_effect=KernelCompiler.submit
     ) as submit:
         program_of(function, *arguments)
-    return [call.args[1] for call in submit.call_args_list]
+    return list(dict.fromkeys(call.args[1] for call in submit.call_args_list))
 
 
 def steps_of(found, kind):

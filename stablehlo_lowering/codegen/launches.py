@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
@@ -14,6 +15,7 @@ from stablehlo_lowering.ir.ops import Design
 from stablehlo_lowering.ir.sizes import ceil_power
 from stablehlo_lowering.kernels.fused.emitters import Fusion
 from stablehlo_lowering.schedule.batching import Likeness
+from stablehlo_lowering.schedule.task import Block
 from stablehlo_lowering.schedule.work import Batch, Compute, Plan, Storage, Work
 from stablehlo_lowering.target import Target
 from stablehlo_lowering.tiles.designs import code_of
@@ -21,6 +23,7 @@ from stablehlo_lowering.tiles.designs import code_of
 logger = logging.getLogger(__name__)
 
 _SMALLEST_BUFFER = 1024
+_LONG_KERNEL = 12_000  # Characters. The vendor compiler then takes a tenth of a second.
 
 
 @dataclass(frozen=True)
@@ -49,9 +52,29 @@ def _write(work: Compute, design: Design, target: Target) -> KernelCall:
     arrays = work.task.kernel[1]
     places = [work.places[x] for x in arrays]
     code = code_of(design, [x.type for x in arrays], places, target)
+    return KernelCall(design, places, code, _source_of(code))
+
+
+def _source_of(code: KernelCode) -> KernelSource:
     if code not in _SOURCES:
         _SOURCES[code] = write_kernel(code)
-    return KernelCall(design, places, code, _SOURCES[code])
+    return _SOURCES[code]
+
+
+def foreseen_sources(block: Block, target: Target) -> Iterator[KernelSource]:
+    """The long kernels that the block will very likely need just as they are, the longest first.
+
+    Memory and batches are not settled yet. They change mostly the kernels that give results, which
+    may work in place, and those on single numbers.
+    """
+    tasks = [task for task in block.walk() if not task.body or task.body.domain]
+    results = set(block.results)
+    for task in sorted(tasks, key=lambda x: -len(x.body.expressions) if x.body else -math.inf):
+        if task.kernel and results.isdisjoint(task.writes):
+            design, arrays = task.kernel
+            source = _source_of(code_of(design, [x.type for x in arrays], arrays, target))
+            if len(source.body) >= _LONG_KERNEL:
+                yield source
 
 
 def likenesses(calls: Calls) -> dict[Work, Likeness]:

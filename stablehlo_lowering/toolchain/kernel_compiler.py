@@ -90,7 +90,8 @@ class KernelCompiler:
     def _start_afresh(self) -> None:
         self._lock = threading.Lock()
         self._futures: OrderedDict[bytes, Future[Kernel]] = OrderedDict()
-        self._pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "bishengir")
+        # One more than the cores, which would idle while a thread starts or reaps its process.
+        self._pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)) + 1, "bishengir")
 
     def _work(self, key: bytes, text: str, future: Future[Kernel]) -> None:
         try:

@@ -39,22 +39,28 @@ LEAST_SAVING = 1000
 
 
 class Part(NamedTuple):
-    """A graph that stands for each of the `copies`, with the source locations of the first."""
+    """A graph that stands for each of the `copies`, with the source locations of the first.
+
+    A program that is not split is one part, which has no need of any.
+    """
 
     graph: Graph
-    copies: Sequence[Copy]
+    copies: Sequence[Copy] = ()
 
     def locations_in(self, copy: Copy) -> dict[Location, Location]:
         """For each source location of the graph, the one that it has in a copy."""
         return {x.location: y.location for x, y in zip(self.copies[0].ops, copy.ops, strict=True)}
 
     def for_each_copy(self, remarks: list[Remark]) -> Iterator[Remark]:
-        for locations in map(self.locations_in, self.copies if remarks else ()):
+        if not (remarks and self.copies):
+            yield from remarks
+            return
+        for locations in map(self.locations_in, self.copies):
             yield from (x._replace(location=locations.get(x.location, x.location)) for x in remarks)
 
 
 def split_into_parts(graph: Graph) -> list[Part]:
-    """The repeated parts and, first, the rest of the program. None if too little is repeated."""
+    """The repeated parts, and then the rest of the program. Empty if too little is repeated."""
     if len(graph.ops) < LEAST_SAVING:
         return []
     islands = Islands(graph)
@@ -70,7 +76,7 @@ def split_into_parts(graph: Graph) -> list[Part]:
     if sum(len(copy.ops) for copies in repeated for copy in copies[1:]) < LEAST_SAVING:
         return []
     rest = _rest(graph, [copy for copies in repeated for copy in copies], islands)
-    return [Part(_graph_of(copies[0], islands), copies) for copies in ([rest], *repeated)]
+    return [Part(_graph_of(copies[0], islands), copies) for copies in (*repeated, [rest])]
 
 
 def _rest(graph: Graph, copies: list[Copy], islands: Islands) -> Copy:

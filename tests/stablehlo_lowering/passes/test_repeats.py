@@ -8,6 +8,7 @@ import pytest
 
 from stablehlo_lowering import pipeline, program
 from stablehlo_lowering.passes import repeats
+from stablehlo_lowering.toolchain import KernelCompiler
 from tests.compiled_programs import normal, program_of, steps_of
 from tests.cpu_oracle import assert_like_cpu, run_on
 
@@ -194,3 +195,15 @@ def test_remarks_and_rows_name_each_layer_and_the_mask_is_made_once(fused, monke
     monkeypatch.setattr(repeats, "LEAST_SAVING", 10**9)
     # The first and the last layer are not among the copies, and have a mask of their own.
     assert found.cost.launches <= program_of(run, *arguments).cost.launches + 1
+
+
+def test_a_part_is_with_the_vendors_compiler_before_the_rest_is_fused(fused, monkeypatch):
+    fused_by_then = []
+
+    def record(self, text, submit=KernelCompiler.submit):
+        fused_by_then.append(len(fused))
+        return submit(self, text)
+
+    monkeypatch.setattr(KernelCompiler, "submit", record)
+    program_of(training_step(), *transformer(4))
+    assert fused_by_then[0] < len(fused)
