@@ -127,7 +127,7 @@ def _labelled(
 
 
 def _signature(op: Op) -> list[Sequence[int | None]] | None:
-    """As in einsum, a letter for each axis of each operand, and then of the result."""
+    """The letters, as in einsum, for the axes of each operand and then of the result."""
     if len(op.results) != 1:
         return None
     result = range(op.result.rank)
@@ -158,11 +158,8 @@ def reduction_of(op: Op) -> str | None:
     kind, dtype = ops.reduction_kind(op.regions[0]), op.results[0].dtype
     if kind is None or op.operands[0].dtype != dtype or dtypes.is_complex(dtype):
         return None
-    return (
-        kind
-        if ops.splat_value(op.operands[1]) == dtype.type(dtypes.identity(kind, dtype))
-        else None
-    )
+    identity = dtype.type(dtypes.identity(kind, dtype))
+    return kind if ops.splat_value(op.operands[1]) == identity else None
 
 
 def _regrouped(labels: Sequence[Label], shape: Sequence[int]) -> Axes | None:

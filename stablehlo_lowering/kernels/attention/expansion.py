@@ -102,12 +102,9 @@ class Expansion:
         """sum(W * (dO V')) over the keys, if `x` is sum(dO * (W V)) over a head's width."""
         factors = self.inner_factors(x)
         for output, other in zip(factors, reversed(factors), strict=True):
-            product = self._terms.reductions.get(output)
-            if (
-                product
-                and isinstance(product.by, Labelled)
-                and self._region.is_like_queries(output)
-            ):
+            is_output = self._region.is_like_queries(output)
+            product = self._terms.reductions.get(output) if is_output else None
+            if product and isinstance(product.by, Labelled):
                 cotangent, sums = self.without_sums(other)
                 gradient = Polynomial.unknown(InnerProduct(cotangent, product.by, output.width))
                 return (self.of(product.term, depth) * gradient).changed(self.summed) * sums

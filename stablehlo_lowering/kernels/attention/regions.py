@@ -116,13 +116,18 @@ def find_regions(graph: Graph, users: Users) -> Iterator[Region]:
     for op in graph.ops:
         if op.name != "exponential" or op in taken or not _weighs_values(op.result, users):
             continue
-        region = _start(op.result, users)
-        if region is not None and region.scores.op not in taken:
-            _grow(region, graph, taken)
+        # A region ends where a reshape merges its queries with another axis, since blocks could
+        # not cut them there. It goes on only if the softmax lies beyond.
+        for may_merge in (False, True):
+            region = _start(op.result, users)
+            if region is None or region.scores.op in taken:
+                break
+            _grow(region, graph, taken, may_merge=may_merge)
             if op.result in region.members:
                 _trim(region)
                 taken.update(region.operands)
                 yield region
+                break
 
 
 def _weighs_values(exponentials: Value, users: Users) -> bool:
@@ -177,7 +182,7 @@ def _around_product(scores: Labelled, key_axis: int, users: Users) -> Region | N
     return query and Region(scores, query, key, bool(own), users)
 
 
-def _grow(region: Region, graph: Graph, taken: set[Op]) -> None:
+def _grow(region: Region, graph: Graph, taken: set[Op], *, may_merge: bool) -> None:
     scores, members, users = region.scores, region.members, region.users
     members[scores.value] = scores.axes
     region.operands[scores.op] = operands_of(scores) or []
@@ -193,8 +198,9 @@ def _grow(region: Region, graph: Graph, taken: set[Op]) -> None:
         if any(result.labels.count(x) > 1 for x in (region.query, region.key)):
             continue
         reads_scores = any(x.value in members and region.is_score_like(x) for x in operands)
-        is_row = op.name != DOT and region.query in result.labels
-        if region.is_score_like(result) or (is_row and result.value.size <= operands[0].value.size):
+        has_queries = region.query in result.labels if may_merge else (region.query,) in result.axes
+        is_row = op.name != DOT and result.value.size <= operands[0].value.size
+        if has_queries and (is_row or region.is_score_like(result)):
             members[result.value] = result.axes
             for user in filter(None, users[result.value]):
                 heapq.heappush(waiting, users.places[user])

@@ -10,6 +10,7 @@ autodiff spell these in many ways, so each term is compared after its `Expansion
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -211,8 +212,8 @@ class _Proof:
             return output
         # Otherwise delta must be sum(dO * O), for an O that is handed in.
         match list((second / weights).items()):
-            case [(Labelled() as delta, 1)] if cotangent in (
-                both := expansion.inner_factors(delta)
-            ):
-                return replace(output, saved_output=both[1 - both.index(cotangent)])
+            case [(Labelled() as delta, 1)]:
+                for a, b in itertools.permutations(expansion.inner_factors(delta), 2):
+                    if a == cotangent:
+                        return replace(output, saved_output=b)
         return None

@@ -214,10 +214,9 @@ class Terms:
     def _inner_product(self, x: Labelled) -> InnerProduct | None:
         region = self.region
         queries, keys = sorted(operands_of(x) or [], key=lambda y: region.key in y.labels)
-        is_mixed = region.key in queries.labels or (
-            region.has_own_queries and region.query in keys.labels
-        )
-        if is_mixed or not (queries.is_matrix and keys.is_matrix):
+        if region.key in queries.labels or (region.has_own_queries and region.query in keys.labels):
+            return None
+        if not queries.is_matrix or not keys.is_matrix:
             return None
         return InnerProduct(
             source(queries, widenings=True), source(keys, widenings=True), keys.width
@@ -254,7 +253,7 @@ class Terms:
 
 
 def _interest(term: Value) -> tuple[float, ...]:
-    """Of a select's two choices, the lower is the fill: a penalty if it has one, or else a 0."""
+    """Ranks a select's choices. The lower is its fill: a penalty if it has one, or else a 0."""
     if (number := number_of(term)) is None:
         return (math.inf,)
     is_penalty = number < -1 or number >= SMALLEST_FILL

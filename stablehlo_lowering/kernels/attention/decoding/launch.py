@@ -134,7 +134,7 @@ def _attend(
 
 
 def _spans(shown: Value) -> Value:
-    """For each mask, the first position that any of its rows shows, and one past the last."""
+    """Each mask's span: the first position that any of its rows shows, and one past the last."""
     shown = ops.reduce(shown, "or", [1])
     length = shown.shape[1]
     positions = ops.iota(shown.shape, 1, F32 if length < 1 << 24 else I32)

@@ -94,7 +94,7 @@ class DecodingPlan:
         return replace(self, batch=self.batch + self.heads, heads=(), parts=1)
 
     def masked(self, labels: Labels) -> Labels:
-        """Those labels along which the mask varies."""
+        """The labels among these along which the mask varies."""
         varying = refined(self.attention.logits.mask.labels(self.query, self.key), labels)
         return tuple(x for x in labels if x in varying)
 

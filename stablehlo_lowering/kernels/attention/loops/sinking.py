@@ -19,7 +19,7 @@ _DEPTH = 32
 
 
 def with_masks_sunk(graph: Graph) -> Graph:
-    """Sinks them by one level: past this graph's barriers, and into its loops."""
+    """Sinks masks and scales by one level: past this graph's barriers, and into its loops."""
     if not any(op.name in ("while", _BARRIER) for op in graph.ops):
         return graph
     sunk = _sunk_into_loops(graph)
@@ -32,13 +32,12 @@ def with_masks_sunk(graph: Graph) -> Graph:
             return _barrier(op, operands, [x in ingredients for x in op.results])
         if op not in sunk:
             return replay(op, operands)
+
+        def inside(place: int) -> Value:
+            return _again(operands[place], {}) if place in sunk[op] else operands[place]
+
         carried = [place for place in range(len(op.results)) if place not in sunk[op]]
-        return with_carries(
-            op,
-            operands,
-            carried,
-            lambda i: _again(operands[i], {}) if i in sunk[op] else operands[i],
-        )
+        return with_carries(op, operands, carried, inside)
 
     return transform(graph, change)
 

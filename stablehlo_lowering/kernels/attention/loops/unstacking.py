@@ -22,7 +22,7 @@ from stablehlo_lowering.ir.graph import (
     replay,
     trace,
 )
-from stablehlo_lowering.kernels.attention.axes import DOT, Labelled
+from stablehlo_lowering.kernels.attention.axes import DOT
 from stablehlo_lowering.kernels.attention.loops import scans
 from stablehlo_lowering.kernels.attention.loops.sinking import is_cheap
 from stablehlo_lowering.kernels.attention.regions import Region, Users, find_regions
@@ -80,10 +80,7 @@ class _ForwardLoop:
         members: set[Value] = set()
         for region in filter(is_large, find_regions(body, inner)):
             # One that stacks only the statistics of its rows is best left as it is.
-            stacked = (
-                Labelled(x, region.members[x]) for x in stacks.values() if x in region.members
-            )
-            if any(map(region.is_score_like, stacked)):
+            if any(region.is_score_like(x) and x.value in stacks.values() for x in region.arrays):
                 members.update(region.members)
         if not members:
             return None

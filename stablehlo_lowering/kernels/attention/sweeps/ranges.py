@@ -68,7 +68,7 @@ def emit_ranges(
 
 
 def _runs(logits: Logits, region: Region, values: Values) -> tuple[_Run, _Run]:
-    """For each query, as [outer, queries]: the keys that count, and some that are all shown."""
+    """The keys that count for each query, and some that are all shown, as [outer, queries]."""
     query, key, mask = region.query, region.key, logits.mask
     axes = outer_labels(logits, region), (query,)
 
