@@ -32,6 +32,7 @@ from stablehlo_lowering.ir.graph import (
     trace,
     trace_open,
 )
+from stablehlo_lowering.ir.indexing import Indexing
 from stablehlo_lowering.ir.location import CallSite, Location
 
 MAX_RANK = 64
@@ -271,6 +272,10 @@ class _Importer:
             case "stablehlo.compare":
                 total = attrs.get("compare_type") == "TOTALORDER"
                 attrs = {"direction": attrs["comparison_direction"], "total_order": total}
+            case "stablehlo.gather" | "stablehlo.scatter":
+                is_gather = name == "stablehlo.gather"
+                key = "dimension_numbers" if is_gather else "scatter_dimension_numbers"
+                attrs["indexing"] = Indexing.read(attrs.pop(key), is_gather=is_gather)
 
         is_tuple = len(result_types) == 1 and isinstance(result_types[0], ir.TupleType)
         if is_tuple:

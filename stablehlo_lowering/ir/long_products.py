@@ -42,8 +42,7 @@ def reduce_in_range(x: Value, kind: str, axes: Iterable[int]) -> Value:
     shape, last = [x.shape[axis] for axis in kept], len(kept)
     rows = ops.widen(ops.reshape(ops.transpose(x, [*kept, *axes]), [*shape, count]))
     if count <= _MOST_IN_ORDER:
-        factors = (ops.reshape(ops.slice_axis(rows, last, i, i + 1), shape) for i in range(count))
-        return ops.convert(reduce(Value.__mul__, factors), x.dtype)
+        return ops.convert(reduce(Value.__mul__, ops.unstack(rows, last)), x.dtype)
 
     exponent = ops.full(shape, 0, _exponent_type(rows.dtype, count))
     while (length := rows.shape[last]) > 1:

@@ -139,6 +139,15 @@ def slice_axis(x: Value, axis: int, start: int, limit: int, stride: int = 1) -> 
     return slice_(x, starts, limits, strides)
 
 
+def at(x: Value, axis: int, index: int) -> Value:
+    """The elements at one place along an axis, which the result lacks."""
+    return reshape(slice_axis(x, axis, index, index + 1), x.shape[:axis] + x.shape[axis + 1 :])
+
+
+def unstack(x: Value, axis: int) -> list[Value]:
+    return [at(x, axis, index) for index in range(x.shape[axis])]
+
+
 def reverse(x: Value, axes: Sequence[int]) -> Value:
     starts = [n - 1 if axis in axes else 0 for axis, n in enumerate(x.shape)]
     return view(x, x.shape, starts, [(a, -1 if a in axes else 1) for a in range(x.rank)])
@@ -215,6 +224,11 @@ def concatenate(pieces: Sequence[Value], axis: int) -> Value:
     if len(pieces) == 1:
         return pieces[0]
     return emit("join", pieces, Type(tuple(shape), pieces[0].dtype), axis=axis)
+
+
+def stack(pieces: Sequence[Value], axis: int) -> Value:
+    """Joins arrays of one shape along a new axis."""
+    return concatenate([reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in pieces], axis)
 
 
 def pad(

@@ -65,14 +65,8 @@ def interleaved_type(type_: Type) -> Type:
 
 
 def interleave(z: Value) -> Value:
-    if not dtypes.is_complex(z.dtype):
-        return z
-    return ops.concatenate([ops.reshape(x, (*z.shape, 1)) for x in split(z)], z.rank)
+    return ops.stack(split(z), z.rank) if dtypes.is_complex(z.dtype) else z
 
 
 def deinterleave(x: Value, type_: Type) -> Value:
-    if not dtypes.is_complex(type_.dtype):
-        return x
-    return join(
-        *(ops.reshape(ops.slice_axis(x, x.rank - 1, i, i + 1), type_.shape) for i in (0, 1))
-    )
+    return join(*ops.unstack(x, x.rank - 1)) if dtypes.is_complex(type_.dtype) else x

@@ -33,7 +33,7 @@ def dot_general(op: Op) -> Value:
     lhs = ops.broadcast(lhs, (batch, max(rows, 2), depth), range(3))
 
     def matrix(x: Value, n: int) -> Value:
-        return ops.convert(ops.reshape(ops.slice_axis(x, 0, n, n + 1), x.shape[1:]), factor)
+        return ops.convert(ops.at(x, 0, n), factor)
 
     def product(n: int) -> Value:
         factors = matrix(lhs, n), ops.transpose(matrix(rhs, n), (1, 0))

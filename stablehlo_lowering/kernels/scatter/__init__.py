@@ -10,8 +10,8 @@ from operator import and_
 
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.graph import Graph, Op, Value, full
+from stablehlo_lowering.ir.indexing import window_axes
 from stablehlo_lowering.ir.regions import scalar_region, vectorized
-from stablehlo_lowering.ir.scatter_axes import update_axes
 from stablehlo_lowering.kernels.scatter.plans import scatter_rows
 from stablehlo_lowering.kernels.ways import Way, fastest, passes
 
@@ -80,21 +80,17 @@ def lower(op: Op) -> Sequence[Value]:
 def _normalized(op: Op) -> _Scatter:
     arity = len(op.results)
     targets, (indices, *updates) = op.operands[:arity], op.operands[arity:]
-    shape, numbers = targets[0].shape, op["scatter_dimension_numbers"]
-    vector_axis = numbers["index_vector_dim"]
+    shape, indexing = targets[0].shape, op["indexing"]
+    vector_axis, batching = indexing.vector_axis, dict(indexing.batching)
     if vector_axis == indices.rank:
         indices = ops.reshape(indices, (*indices.shape, 1))
 
     # Each axis of the indices but the vector's is a batching axis or counts windows.
-    paired = zip(
-        numbers["input_batching_dims"], numbers["scatter_indices_batching_dims"], strict=True
-    )
-    batching = dict(sorted(paired))
     index_axes = [a for a in range(indices.rank) if a != vector_axis]
     counting = [a for a in index_axes if a not in batching.values()]
     count = math.prod(indices.shape[a] for a in counting)
 
-    in_updates, sources = update_axes(op)
+    in_updates, sources = window_axes(op)
     window = [updates[0].shape[sources[a]] if a in sources else 1 for a in range(len(shape))]
     order = [*(in_updates[a] for a in counting), *(sources[a] for a in sorted(sources))]
     updates = [ops.reshape(ops.transpose(x, order), (count, *window)) for x in updates]
@@ -105,7 +101,7 @@ def _normalized(op: Op) -> _Scatter:
     indices = ops.transpose(indices, [vector_axis, *counting, *batching.values()])
     each = (count, *(n if a in batching else 1 for a, n in enumerate(shape)))
     starts, checks = {}, []
-    for i, axis in enumerate(numbers["scattered_dims_to_operand_dims"]):
+    for i, axis in enumerate(indexing.indexed):
         start = ops.reshape(ops.slice_axis(indices, 0, i, i + 1), each)
         checks.append((start >= 0) & (start <= shape[axis] - window[axis]))
         if window[axis] < shape[axis]:
@@ -138,7 +134,7 @@ def _by_selects(scatter: _Scatter) -> Sequence[Value]:
     shape, results = scatter.shape, scatter.targets
 
     def spread(x: Value, i: int) -> Value:
-        return _stretched(ops.reshape(ops.slice_axis(x, 0, i, i + 1), x.shape[1:]), shape)
+        return _stretched(ops.at(x, 0, i), shape)
 
     narrow = [axis for axis, n in enumerate(shape) if scatter.window[axis] < n]
     zero = full(scatter.fits.shape, 0, dtypes.I32)

@@ -145,7 +145,7 @@ def _probed_table(probed: Value, middle: Value) -> Value | None:
     gather = base(probed).made_by("stablehlo.gather")
     if gather is None or probed.shape != middle.shape:
         return None
-    (table, indices), numbers = gather.operands, gather["dimension_numbers"]
+    (table, indices), indexing = gather.operands, gather["indexing"]
     is_middle = base(indices) is middle and indices.shape == (*middle.shape, 1)
-    is_plain = numbers["start_index_map"] == (0,) and numbers["index_vector_dim"] == middle.rank
+    is_plain = indexing.indexed == (0,) and indexing.vector_axis == middle.rank
     return table if is_middle and is_plain and table.rank == 1 else None

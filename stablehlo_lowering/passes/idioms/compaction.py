@@ -9,6 +9,7 @@ from __future__ import annotations
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.dtypes import BOOL, I32
 from stablehlo_lowering.ir.graph import Op, Value
+from stablehlo_lowering.ir.indexing import Indexing
 from stablehlo_lowering.ir.patterns import ANY, either, made_by, named
 from stablehlo_lowering.ir.windows import Window, windows_of
 from stablehlo_lowering.kernels.compact import set_positions
@@ -61,15 +62,8 @@ def _counts_indices(scatter: Op) -> bool:
     """Whether it makes a histogram of each row of its indices."""
     if ops.reduction_kind(scatter.regions[0]) != "add":
         return False
-    (zeros, _, ones), numbers = scatter.operands, scatter["scatter_dimension_numbers"]
-    batch, last = tuple(range(zeros.rank - 1)), (zeros.rank - 1,)
-    expected = {
-        "input_batching_dims": batch,
-        "scatter_indices_batching_dims": batch,
-        "inserted_window_dims": last,
-        "scattered_dims_to_operand_dims": last,
-        "index_vector_dim": zeros.rank,
-    }
-    is_by_row = all(numbers[name] == value for name, value in expected.items())
+    zeros, _, ones = scatter.operands
+    last, batching = (zeros.rank - 1,), tuple((axis, axis) for axis in range(zeros.rank - 1))
+    is_by_row = scatter["indexing"] == Indexing((), last, last, zeros.rank, batching)
     counts = (ops.splat_value(zeros), ops.splat_value(ones)) == (0, 1)
     return is_by_row and ones.rank == zeros.rank and counts

@@ -12,36 +12,8 @@ from stablehlo_lowering.ir import ops
 from stablehlo_lowering.ir.affine import Affine, Integers
 from stablehlo_lowering.ir.definitions import Role
 from stablehlo_lowering.ir.graph import Op, Value, replay
+from stablehlo_lowering.ir.indexing import window_axes
 from stablehlo_lowering.ir.regions import vectorized
-from stablehlo_lowering.ir.scatter_axes import update_axes
-
-
-class _Names(NamedTuple):
-    """What one of the two operations calls its dimension numbers."""
-
-    numbers: str
-    indexed: str
-    dropped: str
-    batching: str
-    index_batching: str
-
-
-_NAMES = {
-    "stablehlo.gather": _Names(
-        numbers="dimension_numbers",
-        indexed="start_index_map",
-        dropped="collapsed_slice_dims",
-        batching="operand_batching_dims",
-        index_batching="start_indices_batching_dims",
-    ),
-    "stablehlo.scatter": _Names(
-        numbers="scatter_dimension_numbers",
-        indexed="scattered_dims_to_operand_dims",
-        dropped="inserted_window_dims",
-        batching="input_batching_dims",
-        index_batching="scatter_indices_batching_dims",
-    ),
-}
 
 
 class _Strided(NamedTuple):
@@ -53,69 +25,56 @@ class _Strided(NamedTuple):
 
 
 def has_one(op: Op) -> bool:
-    return op.name in _NAMES and bool(_as_strided(op) or _batching_component(op))
+    return "indexing" in op.attrs and bool(_as_strided(op) or _batching_pair(op))
 
 
 def replace(op: Op) -> Value | Sequence[Value] | None:
     if strided := _as_strided(op):
         return _update(op, strided)
-    if found := _batching_component(op):
+    if found := _batching_pair(op):
         return _with_batching_axis(op, *found)
     return None
 
 
-def _indices(op: Op) -> Value:
-    return op.operands[len(op.results)]
-
-
 def _components(op: Op) -> Sequence[Value]:
     """An array for each element of the index vector, or none if they cannot be told apart."""
-    names, indices = _NAMES[op.name], _indices(op)
-    numbers = op[names.numbers]
-    count, join = len(numbers[names.indexed]), indices.made_by("join")
+    indexing, indices = op["indexing"], op.operands[len(op.results)]
+    count, join = len(indexing.indexed), indices.made_by("join")
     if count == 1:
         return [indices]
-    is_stack = join and join["axis"] == numbers["index_vector_dim"]
+    is_stack = join and join["axis"] == indexing.vector_axis
     if join and is_stack and all(x.size * count == indices.size for x in join.operands):
         return join.operands
     return []
 
 
-def _batching_component(op: Op) -> tuple[int, int] | None:
-    """Finds a component that counts along a whole axis. Gives its place, and the indices' axis."""
-    names, components = _NAMES[op.name], _components(op)
-    numbers = op[names.numbers]
-    for position, component in enumerate(components if len(components) > 1 else ()):
-        axis, form = numbers[names.indexed][position], Integers().exact(component)
-        if form is None or len(form.steps) != 1 or axis not in numbers[names.dropped]:
+def _batching_pair(op: Op) -> tuple[int, int] | None:
+    """An axis of the array whose index counts through all of it, and the indices' axis for that."""
+    indexing, components = op["indexing"], _components(op)
+    if len(components) < 2:
+        return None
+    for axis, component in zip(indexing.indexed, components, strict=True):
+        form = Integers().exact(component)
+        if form is None or len(form.steps) != 1 or axis not in indexing.dropped:
             continue
         (along,) = form.steps
         is_whole = component.shape[along] == op.operands[0].shape[axis]
-        if (
-            is_whole
-            and form == Affine(0, {along: 1})
-            and along not in numbers[names.index_batching]
-        ):
-            return position, along
+        is_free = along not in dict(indexing.batching).values()
+        if is_whole and is_free and form == Affine(0, {along: 1}):
+            return axis, along
     return None
 
 
-def _with_batching_axis(op: Op, position: int, along: int) -> Sequence[Value]:
-    names, components = _NAMES[op.name], [*_components(op)]
-    numbers = op[names.numbers]
-    axis = numbers[names.indexed][position]
-    pairs = zip(numbers[names.batching], numbers[names.index_batching], strict=True)
-    batching, index_batching = zip(*sorted([*pairs, (axis, along)]), strict=True)
-    changes = {
-        names.indexed: tuple(a for a in numbers[names.indexed] if a != axis),
-        names.dropped: tuple(a for a in numbers[names.dropped] if a != axis),
-        names.batching: batching,
-        names.index_batching: index_batching,
-    }
-    del components[position]
-    operands = [*op.operands]
-    operands[len(op.results)] = ops.concatenate(components, numbers["index_vector_dim"])
-    return replay(op, operands, **{names.numbers: type(numbers)({**numbers, **changes})})
+def _with_batching_axis(op: Op, axis: int, along: int) -> Sequence[Value]:
+    old, operands = op["indexing"], [*op.operands]
+    kept = {a: x for a, x in zip(old.indexed, _components(op), strict=True) if a != axis}
+    operands[len(op.results)] = ops.concatenate([*kept.values()], old.vector_axis)
+    new = old._replace(
+        indexed=tuple(kept),
+        dropped=tuple(a for a in old.dropped if a != axis),
+        batching=tuple(sorted([*old.batching, (axis, along)])),
+    )
+    return replay(op, operands, indexing=new)
 
 
 def _as_strided(op: Op) -> _Strided | None:
@@ -128,10 +87,9 @@ def _as_strided(op: Op) -> _Strided | None:
     if any(y.role is not Role.ELEMENTWISE and y.name != "constant" for y in op.regions[0].ops):
         return None
 
-    in_updates, sources = update_axes(op)
+    in_updates, sources = window_axes(op)
     starts, strides = [0] * x.rank, [1] * x.rank
-    indexed = op["scatter_dimension_numbers"]["scattered_dims_to_operand_dims"]
-    for axis, form in zip(indexed, map(Integers().exact, components), strict=True):
+    for axis, form in zip(op["indexing"].indexed, map(Integers().exact, components), strict=True):
         if form is None or form.scalars or len(form.steps) + (axis in sources) > 1:
             return None
         if min([form.constant, *form.steps.values()]) < 0:

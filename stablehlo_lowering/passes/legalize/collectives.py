@@ -53,10 +53,6 @@ def _join(stack: Value, axis: int) -> Value:
     return ops.reshape(stack, shape)
 
 
-def _part(stack: Value, index: int) -> Value:
-    return ops.reshape(ops.slice_axis(stack, 0, index, index + 1), stack.shape[1:])
-
-
 @_among_peers("stablehlo.all_gather")
 def _all_gather(op: Op, x: Value, peers: Peers) -> Value:
     return _join(peers.gather(x), op["all_gather_dim"])
@@ -70,7 +66,7 @@ def _all_to_all(op: Op, x: Value, peers: Peers) -> Value:
 
 @_among_peers("stablehlo.collective_broadcast")
 def _collective_broadcast(op: Op, x: Value, peers: Peers) -> Value:
-    return _part(peers.gather(x), 0)
+    return ops.at(peers.gather(x), 0, 0)
 
 
 @RULES.rule("stablehlo.collective_permute")
@@ -116,9 +112,8 @@ def _reduced(kind: str, x: Value, reducer: Graph, peers: Peers) -> Value:
     table = _BOOL_REDUCTIONS if dtype == dtypes.BOOL else _REDUCTIONS
     reduction = table.get(ops.reduction_kind(reducer) or "")
     if reduction is None or dtype == dtypes.F64:
-        stack = peers.gather(_part(x, 0)) if kind == "all_reduce" else peers.exchange(x)
-        parts = (_part(stack, rank) for rank in range(stack.shape[0]))
-        return functools.reduce(lambda a, b: vectorized(reducer, (a, b))[0], parts)
+        stack = peers.gather(ops.at(x, 0, 0)) if kind == "all_reduce" else peers.exchange(x)
+        return functools.reduce(lambda a, b: vectorized(reducer, (a, b))[0], ops.unstack(stack, 0))
 
     call = functools.partial(peers.reduce, kind, reduction)
     if dtype in (dtypes.U32, dtypes.U64):

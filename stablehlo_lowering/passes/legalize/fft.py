@@ -82,14 +82,13 @@ def _folded_inverse(z: Value, n: int, scale: float) -> Value:
     return ops.concatenate([even + odd, late], last)
 
 
-def _two_products(a: Value, b: Value, roots: np.ndarray) -> tuple[Value, Value]:
+def _two_products(a: Value, b: Value, roots: np.ndarray) -> list[Value]:
     """The rows of `a` times the real part of a matrix, and of `b` times its imaginary part."""
     depth, width = roots.shape
-    rows = ops.concatenate([ops.reshape(x, (1, x.size // depth, depth)) for x in (a, b)], 0)
+    rows = ops.stack([ops.reshape(x, (x.size // depth, depth)) for x in (a, b)], 0)
     matrices = constant(np.stack([roots.real, roots.imag]).astype(dtypes.F32))
-    both, shape = ops.matmul(rows, matrices, dtypes.F32), (*a.shape[:-1], width)
-    first, second = (ops.reshape(ops.slice_axis(both, 0, i, i + 1), shape) for i in (0, 1))
-    return first, second
+    both = ops.matmul(rows, matrices, dtypes.F32)
+    return ops.unstack(ops.reshape(both, (2, *a.shape[:-1], width)), 0)
 
 
 def _with_negative_frequencies(z: Value, length: int) -> Value:

@@ -30,8 +30,7 @@ def _rng(op: Op) -> Value:
 @RULES.rule("stablehlo.rng_bit_generator")
 def _rng_bit_generator(op: Op) -> list[Value]:
     (state,), (shape, dtype) = op.operands, op.types[1]
-    flat = ops.reinterpret(state, (2 * state.size,), U32)
-    words = [ops.reshape(ops.slice_axis(flat, 0, i, i + 1), ()) for i in range(flat.size)]
+    words = ops.unstack(ops.reinterpret(state, (2 * state.size,), U32), 0)
     key, counter = words[:2], words[2:]
     is_wide = dtype.itemsize == 8
     if op["rng_algorithm"] == "THREE_FRY":
@@ -42,15 +41,14 @@ def _rng_bit_generator(op: Op) -> list[Value]:
         outputs = _philox(key, _counters([*counter, *key][:4], blocks))
 
     # The words of a block lie side by side along `axis`, whose surplus is then cut off.
-    stacked = (*blocks[: axis + 1], 1, *blocks[axis + 1 :])
-    bits = ops.concatenate([ops.reshape(x, stacked) for x in outputs], axis + 1)
+    bits = ops.stack(outputs, axis + 1)
     merged = [*blocks[:axis], blocks[axis] * len(outputs) // (1 + is_wide), *blocks[axis + 1 :]]
     bits = ops.reinterpret(bits, merged, dtypes.U64) if is_wide else ops.reshape(bits, merged)
     bits = ops.slice_axis(bits, axis, 0, math.prod(shape) if len(blocks) == 1 else shape[axis])
     bits = ops.convert(ops.reshape(bits, shape), np.dtype(f"uint{dtypes.bits(dtype)}"))
 
-    advanced = [ops.reshape(x, (1,)) for x in (*key, *_plus(counter, math.prod(blocks)))]
-    return [ops.reinterpret(ops.concatenate(advanced, 0), *state.type), ops.bitcast(bits, dtype)]
+    advanced = ops.stack([*key, *_plus(counter, math.prod(blocks))], 0)
+    return [ops.reinterpret(advanced, *state.type), ops.bitcast(bits, dtype)]
 
 
 def _threefry_blocks(shape: Sequence[int], is_wide: bool) -> tuple[list[int], int]:
