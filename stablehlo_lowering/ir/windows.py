@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from stablehlo_lowering.ir.graph import Op
+from stablehlo_lowering.ir import ops
+from stablehlo_lowering.ir.graph import Op, Value
 
 
 class Window(NamedTuple):
@@ -39,6 +40,15 @@ class Window(NamedTuple):
 
     def unpadded(self) -> Window:
         return self._replace(low=0, high=0, spacing=1)
+
+
+def windowed(x: Value, fill: Value | float, axes: Sequence[Window]) -> Value:
+    """An array with the axes of the result, and then one for the taps along each of those."""
+    gaps = [a.spacing - 1 for a in axes]
+    shape = [*map(Window.count, axes, x.shape), *(a.taps for a in axes)]
+    x = ops.pad(x, fill, [a.low for a in axes], [a.high for a in axes], gaps)
+    steps = [*enumerate(a.stride for a in axes), *enumerate(a.dilation for a in axes)]
+    return ops.view(x, shape, [0] * x.rank, steps)
 
 
 def read_windows(

@@ -208,7 +208,7 @@ def _in_memory(op: Op) -> list[Value]:
     return list(map(planes.deinterleave, results, op.types))
 
 
-@COMPLEX.rule("stablehlo.dot_general", "stablehlo.convolution", "matmul")
+@COMPLEX.rule("stablehlo.dot_general", "stablehlo.dot", "stablehlo.convolution", "matmul")
 def _bilinear(op: Op) -> Value:
     if not dtypes.is_complex(op.result.dtype):
         dtype = dtypes.C128 if op.result.dtype == dtypes.F64 else dtypes.C64

@@ -15,9 +15,10 @@ import numpy as np
 from stablehlo_lowering.frontend.importer import Attributes
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.dots import allows_hf32
-from stablehlo_lowering.ir.graph import Op, Rules, Type, Value, emit, full
-from stablehlo_lowering.ir.windows import Window, read_windows
+from stablehlo_lowering.ir.graph import Op, Rules, Type, Value, full
+from stablehlo_lowering.ir.windows import Window, read_windows, windowed
 from stablehlo_lowering.passes.legalize import convolution_library as library
+from stablehlo_lowering.passes.legalize.dot import contract
 
 RULES = Rules()
 
@@ -66,8 +67,8 @@ def _convolution(op: Op) -> Value:
     is_strided = any(window.stride > 1 for window in conv.windows)
     if conv.is_spaced or (_is_reversed(op.operands[1]) and not is_strided):
         forms.insert(1 if sums_batch else 0, _as_input_gradient)
-    forms = [*(forms if conv.x.dtype in library.TYPES else ()), _from_windows]
-    y = next(y for y in (form(conv) for form in forms) if y is not None)
+    forms = [_as_product, *forms] if conv.x.dtype in library.TYPES else []
+    y = next(y for form in (*forms, _from_windows) if (y := form(conv)) is not None)
     return ops.transpose(ops.convert(y, result.dtype), np.argsort(order).tolist())
 
 
@@ -134,6 +135,24 @@ def _spaced_out(conv: _Convolution) -> Value:
     return ops.pad(conv.x, 0, zeros, zeros, [0, 0, *(w.spacing - 1 for w in conv.windows)])
 
 
+def _as_product(conv: _Convolution) -> Value | None:
+    """With one tap or one window it is a matrix product, for which no layouts are converted."""
+    if conv.feature_groups * conv.batch_groups > 1 or any(w.low for w in conv.windows):
+        return None
+    has_one_tap = all(w.taps == 1 for w in conv.windows)
+    if not conv.is_spaced:
+        return _from_windows(conv) if has_one_tap or set(conv.shape[2:]) == {1} else None
+    if not has_one_tap:
+        return None
+    # The gaps would only give zeros, so they are put into the result instead.
+    plain = [Window()] * len(conv.windows)
+    y = _from_windows(replace(conv, shape=(*conv.shape[:2], *conv.x.shape[2:]), windows=plain))
+    y = ops.transpose(y, (0, *conv.spatial, 1))  # As the product lies, so that rows stay whole.
+    y = windowed(y, 0, [Window(), *conv.windows, Window()])
+    rank = conv.x.rank
+    return ops.transpose(ops.reshape(y, y.shape[:rank]), (0, rank - 1, *range(1, rank - 1)))
+
+
 def _as_forward(conv: _Convolution) -> Value | None:
     conv = _without_batch_groups(conv)
     tensors = _spaced_out(conv), conv.kernel, conv.shape
@@ -176,46 +195,25 @@ def _as_weight_gradient(conv: _Convolution) -> Value | None:
 def _from_windows(conv: _Convolution) -> Value:
     """Multiplies each window by the kernel. Integers and bools are exact."""
     conv = _without_batch_groups(conv)
-    windows, groups, rank = _windows(conv), conv.feature_groups, len(conv.spatial)
-    kernel = ops.reshape(conv.kernel, (groups, conv.shape[1] // groups, *conv.kernel.shape[1:]))
-    summed = range(2, rank + 3)  # The features and the window, in both arrays.
-    shape = (windows.shape[0], *kernel.shape[:2], *conv.shape[2:])  # [N, G, O / G, *spatial]
+    groups, rank, (outputs, features, *taps) = conv.feature_groups, conv.x.rank, conv.kernel.shape
+    kernel = ops.reshape(conv.kernel, (groups, outputs // groups, features, *taps))
+    # A group's features are a window too. The axes are [N, G, C / G, *taps, *spatial'].
+    windows = windowed(conv.x, 0, [Window(), Window(features, stride=features), *conv.windows])
+    order = [0, 1, *range(rank, 2 * rank - 1), *conv.spatial]
+    windows = ops.transpose(ops.at(windows, rank, 0), order)
+    summed = range(2, rank + 1)  # The features and the taps, in both arrays.
+    batch, _, *places = conv.shape
 
-    room = _MAX_WINDOW_GROWTH * (conv.x.size + kernel.size + math.prod(shape))
-    if dtypes.is_float(kernel.dtype) and windows.size <= room and shape[2] > 1:
-        numbers = Attributes(
-            lhs_batching_dimensions=(0,),
-            rhs_batching_dimensions=(1,),
-            lhs_contracting_dimensions=tuple(summed),
-            rhs_contracting_dimensions=tuple(summed),
-        )
-        y = emit(
-            "stablehlo.dot_general",
-            (kernel, windows),
-            Type((*shape[1:3], shape[0], *shape[3:]), kernel.dtype),
-            dot_dimension_numbers=numbers,
-        )
-        return ops.reshape(ops.transpose(y, (2, 0, 1, *range(3, y.rank))), conv.shape)
+    room = _MAX_WINDOW_GROWTH * (conv.x.size + kernel.size + math.prod(conv.shape))
+    if dtypes.is_float(kernel.dtype) and windows.size <= room and outputs > groups:
+        result = Type((groups, batch, *places, outputs // groups), kernel.dtype)
+        y = contract(windows, kernel, result, (summed, summed), ([1], [0]), conv.allow_hf32)
+        return ops.reshape(ops.transpose(y, (1, 0, rank, *conv.spatial)), conv.shape)
 
     # Fusion keeps this product out of memory.
     dtype = dtypes.F32 if kernel.dtype in library.TYPES else kernel.dtype
-    whole = (*shape[:3], *kernel.shape[2:], *shape[3:])
+    whole = (batch, *kernel.shape, *places)
     a = ops.convert(ops.broadcast(windows, whole, (0, 1, *range(3, len(whole)))), dtype)
     b = ops.convert(ops.broadcast(kernel, whole, range(1, kernel.rank + 1)), dtype)
     product, kind = (a & b, "or") if dtype == dtypes.BOOL else (a * b, "add")
     return ops.reshape(ops.reduce(product, kind, (axis + 1 for axis in summed)), conv.shape)
-
-
-def _windows(conv: _Convolution) -> Value:
-    """A view of the padded input as [N, G, C / G, *window, *spatial']."""
-    features, *taps = conv.kernel.shape[1:]
-    x = _spaced_out(conv)
-    sizes = zip(conv.windows, x.shape[2:], conv.shape[2:], strict=True)
-    highs = [max(window.least_high(*lengths), 0) for window, *lengths in sizes]
-    x = ops.pad(x, 0, [0, 0, *(window.low for window in conv.windows)], [0, 0, *highs])
-    axes = list(zip(conv.spatial, conv.windows, strict=True))
-    steps = [(0, 1), (1, features), (1, 1)]
-    steps += [(axis, window.dilation) for axis, window in axes]
-    steps += [(axis, window.stride) for axis, window in axes]
-    shape = (x.shape[0], conv.feature_groups, features, *taps, *conv.shape[2:])
-    return ops.view(x, shape, [0] * x.rank, steps)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.definitions import Role
 from stablehlo_lowering.ir.dots import allows_hf32, as_matrices, as_sum, precision_of
 from stablehlo_lowering.ir.dtypes import BF16, F16, F32, F64, I32, DType, fits_int8, holds
-from stablehlo_lowering.ir.graph import Op, Rules, Value, under_views
+from stablehlo_lowering.ir.graph import Op, Rules, Type, Value, under_views
 from stablehlo_lowering.kernels.float64_product import product_on_cube, suits_cube
 from stablehlo_lowering.passes.quantised.weights import read_weights
 
 RULES = Rules()
+
+_AxesOfEach = tuple[Sequence[int], Sequence[int]]  # Of the left operand, and of the right.
 
 # A vector times a smaller matrix is done by vector code before a library call would start.
 _SMALLEST_MATRIX, _SHORTEST_SIDE = 1 << 16, 16
@@ -18,22 +22,36 @@ _LARGEST_TINY_PRODUCT = 4**3  # The cube would pad each of a batch of these to 1
 _LONGEST_INT8_SUM = 1 << 17  # Fewer products of int8 cannot overflow int32.
 
 
-@RULES.rule("stablehlo.dot_general")
-def _dot_general(op: Op) -> Value:
+@RULES.rule("stablehlo.dot_general", "stablehlo.dot")
+def _dot(op: Op) -> Value:
     lhs, rhs = op.operands
-    shape, dtype = op.result.type
+    if numbers := op.attrs.get("dot_dimension_numbers"):
+        summed = numbers["lhs_contracting_dimensions"], numbers["rhs_contracting_dimensions"]
+        batch = numbers["lhs_batching_dimensions"], numbers["rhs_batching_dimensions"]
+    else:
+        summed, batch = ([lhs.rank - 1], [0]), ((), ())
+    may_narrow = precision_of(op) == "DEFAULT"
+    return contract(lhs, rhs, op.result.type, summed, batch, allows_hf32(op), may_narrow)
+
+
+def contract(
+    lhs: Value,
+    rhs: Value,
+    result: Type,
+    summed: _AxesOfEach,
+    batch: _AxesOfEach = ((), ()),
+    allow_hf32: bool = False,
+    may_narrow: bool = False,
+) -> Value:
+    """A `dot_general` of real arrays, reshaped to `result`."""
     if lhs.size == 0:
-        return ops.full(shape, 0, dtype)
-    numbers = op["dot_dimension_numbers"]
+        return ops.full(result.shape, 0, result.dtype)
     # Contracting in the larger operand's own order spares it a transpose.
-    pairs = zip(
-        numbers["lhs_contracting_dimensions"], numbers["rhs_contracting_dimensions"], strict=True
-    )
-    contracted = sorted(pairs, key=lambda pair: pair[rhs.size > lhs.size])
-    lhs = as_matrices(lhs, numbers["lhs_batching_dimensions"], [axis for axis, _ in contracted])
-    rhs = as_matrices(rhs, numbers["rhs_batching_dimensions"], [axis for _, axis in contracted])
-    product = product_of(lhs, rhs, dtype, allows_hf32(op), precision_of(op) == "DEFAULT")
-    return ops.reshape(ops.convert(product, dtype), shape)
+    pairs = sorted(zip(*summed, strict=True), key=lambda pair: pair[rhs.size > lhs.size])
+    lhs = as_matrices(lhs, batch[0], [axis for axis, _ in pairs])
+    rhs = as_matrices(rhs, batch[1], [axis for _, axis in pairs])
+    product = _product(lhs, rhs, result.dtype, allow_hf32, may_narrow)
+    return ops.reshape(ops.convert(product, result.dtype), result.shape)
 
 
 def _operand_type(lhs: DType, rhs: DType, result: DType, depth: int) -> DType:
@@ -50,9 +68,7 @@ def _operand_type(lhs: DType, rhs: DType, result: DType, depth: int) -> DType:
     return BF16 if all(x == BF16 or x.itemsize == 1 for x in (lhs, rhs)) else F32
 
 
-def product_of(
-    lhs: Value, rhs: Value, result: DType, allow_hf32: bool, may_narrow: bool = False
-) -> Value:
+def _product(lhs: Value, rhs: Value, result: DType, allow_hf32: bool, may_narrow: bool) -> Value:
     """Multiplies [B, M, K] by [B, N, K], over K."""
     (batch, rows, depth), columns = lhs.shape, rhs.shape[1]
     dtype = _operand_type(lhs.dtype, rhs.dtype, result, depth)

@@ -15,9 +15,10 @@ import numpy as np
 
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.complex.planes import join, split
-from stablehlo_lowering.ir.graph import Op, Rules, Value, constant, full
+from stablehlo_lowering.ir.dtypes import F64
+from stablehlo_lowering.ir.graph import Op, Rules, Type, Value, constant, full
 from stablehlo_lowering.ir.sizes import ceil_divide, ceil_power
-from stablehlo_lowering.passes.legalize.dot import product_of
+from stablehlo_lowering.passes.legalize.dot import contract
 
 RULES = Rules()
 
@@ -152,8 +153,7 @@ def _direct(z: Value, sign: int, count: int) -> Value:
     if z.dtype == dtypes.C64:
         product = ops.matmul(planes, constant(matrix.astype(dtypes.F32)), dtypes.F32)
     else:
-        stacked = ops.reshape(planes, (1, *planes.shape)), constant(matrix.T[None])
-        product = ops.reshape(product_of(*stacked, dtypes.F64, allow_hf32=False), (rows, 2 * count))
+        product = contract(planes, constant(matrix.T), Type((rows, 2 * count), F64), ([1], [1]))
     return join(*(ops.slice_axis(product, 1, i, i + count) for i in (0, count)))
 
 

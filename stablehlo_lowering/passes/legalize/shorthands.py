@@ -3,9 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
-from stablehlo_lowering.frontend.importer import Attributes
 from stablehlo_lowering.ir import dtypes, ops
-from stablehlo_lowering.ir.graph import Op, Rules, Value, emit, emit_many, full
+from stablehlo_lowering.ir.graph import Op, Rules, Value, emit_many, full
 from stablehlo_lowering.ir.regions import scalar_region, vectorized
 
 RULES = Rules()
@@ -32,18 +31,6 @@ def _barrier(op: Op) -> Sequence[Value]:
 def _keep_alive(op: Op) -> Sequence[Value]:
     emit_many("barrier", op.operands, [x.type for x in op.operands], effect=True)
     return ()
-
-
-@RULES.rule("stablehlo.dot")
-def _dot(op: Op) -> Value:
-    numbers = Attributes(
-        lhs_batching_dimensions=(),
-        rhs_batching_dimensions=(),
-        lhs_contracting_dimensions=(op.operands[0].rank - 1,),
-        rhs_contracting_dimensions=(0,),
-    )
-    attrs = {**op.attrs, "dot_dimension_numbers": numbers}
-    return emit("stablehlo.dot_general", op.operands, op.result.type, **attrs)
 
 
 @RULES.rule("stablehlo.get_dimension_size")

@@ -13,21 +13,12 @@ from stablehlo_lowering.ir.graph import Graph, Op, Rules, Value, constant, full
 from stablehlo_lowering.ir.long_products import reduce_in_range
 from stablehlo_lowering.ir.regions import plain_comparison, scalar_region, vectorized
 from stablehlo_lowering.ir.sizes import ceil_divide
-from stablehlo_lowering.ir.windows import Window, windows_of
+from stablehlo_lowering.ir.windows import Window, windowed, windows_of
 from stablehlo_lowering.kernels.running_totals import cumulative
 
 RULES = Rules()
 
 _MAX_UNROLLED = 16  # Taps. Up to here a window is one elementwise expression, which fuses.
-
-
-def _windows(x: Value, fill: Value | float, axes: Sequence[Window]) -> Value:
-    """An array with the axes of the result, and then one for the taps along each of those."""
-    gaps = [a.spacing - 1 for a in axes]
-    shape = [*map(Window.count, axes, x.shape), *(a.taps for a in axes)]
-    x = ops.pad(x, fill, [a.low for a in axes], [a.high for a in axes], gaps)
-    steps = [*enumerate(a.stride for a in axes), *enumerate(a.dilation for a in axes)]
-    return ops.view(x, shape, [0] * x.rank, steps)
 
 
 def _fold_taps(
@@ -65,7 +56,7 @@ def _reduce_window(op: Op) -> Sequence[Value]:
     if (kind := ops.reduction_kind(body)) is not None:
         return [ops.starting_from(inits[0], kind, _pool(xs[0], kind, axes))]
 
-    windows = [_windows(x, init, axes) for x, init in zip(xs, inits, strict=True)]
+    windows = [windowed(x, init, axes) for x, init in zip(xs, inits, strict=True)]
     labels = np.zeros([a.taps for a in axes])
     return _fold_taps(lambda *values: vectorized(body, values[:-1]), inits, windows, labels)
 
@@ -75,7 +66,7 @@ def _pool(x: Value, kind: str, axes: Sequence[Window]) -> Value:
     taps = [a.taps for a in axes]
     identity = full((), dtypes.identity(kind, x.dtype), x.dtype)
     if math.prod(taps) <= _MAX_UNROLLED:
-        windows = [_windows(x, identity, axes)]
+        windows = [windowed(x, identity, axes)]
         return _fold_taps(
             lambda a, b, _: [ops.apply(kind, a, b)], [identity], windows, np.zeros(taps)
         )[0]
@@ -87,7 +78,7 @@ def _pool(x: Value, kind: str, axes: Sequence[Window]) -> Value:
         part = _pool(wide, kind, [a if axis == split else Window() for axis, a in enumerate(axes)])
         total = _pool(part, kind, [Window() if axis == split else a for axis, a in enumerate(axes)])
         return ops.convert(total, x.dtype)
-    return reduce_in_range(_windows(x, identity, axes), kind, range(x.rank, 2 * x.rank))
+    return reduce_in_range(windowed(x, identity, axes), kind, range(x.rank, 2 * x.rank))
 
 
 @RULES.rule("stablehlo.select_and_scatter")
@@ -115,7 +106,7 @@ def _select_and_scatter(op: Op) -> Value:
         )
         for a, reach, n, count in zip(axes, reaches, x.shape, source.shape, strict=True)
     ]
-    by_window = [_windows(chosen, -1, covering), _windows(source, init, covering)]
+    by_window = [windowed(chosen, -1, covering), windowed(source, init, covering)]
     rank, counts = x.rank, by_window[0].shape[: x.rank]
     shape = [*(n for pair in zip(counts, strides, strict=True) for n in pair), *reaches]
     places = [*range(0, 2 * rank, 2), *range(2 * rank, 3 * rank)]
@@ -143,9 +134,8 @@ def _choose(x: Value, keeps: Graph, axes: Sequence[Window], labels: np.ndarray) 
     if kind := {"GE": "maximum", "LE": "minimum"}.get(plain_comparison(keeps)):
         # Padding that cannot win needs no mask. JAX does the same for CPU and GPU.
         loser = full((), dtypes.identity(kind, x.dtype), x.dtype)
-        return _fold_taps(challenge, [loser, full((), 0, I32)], [_windows(x, loser, axes)], labels)[
-            1
-        ]
+        inits = [loser, full((), 0, I32)]
+        return _fold_taps(challenge, inits, [windowed(x, loser, axes)], labels)[1]
 
     def challenge_if_inside(
         best: Value, choice: Value, value: Value, inside: Value, label: Value
@@ -153,6 +143,6 @@ def _choose(x: Value, keeps: Graph, axes: Sequence[Window], labels: np.ndarray) 
         stays = ~inside | (vectorized(keeps, [best, value])[0] & (choice >= 0))
         return [ops.select(stays, best, value), ops.select(stays, choice, label)]
 
-    windows = [_windows(x, 0, axes), _windows(full(x.shape, True, dtypes.BOOL), False, axes)]
+    windows = [windowed(x, 0, axes), windowed(full(x.shape, True, dtypes.BOOL), False, axes)]
     inits = [full((), 0, x.dtype), full((), -1, I32)]
     return _fold_taps(challenge_if_inside, inits, windows, labels)[1]
