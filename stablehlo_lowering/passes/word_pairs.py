@@ -8,7 +8,6 @@ simplifier cancels those steps, so words are shuffled only where an array is loa
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -29,7 +28,7 @@ _NARROWEST_LIMB = 4
 
 
 class _Words(NamedTuple):
-    """Both are uint32."""
+    """The halves of 64-bit integers, both as uint32."""
 
     low: Value
     high: Value
@@ -52,9 +51,8 @@ def _words(x: Value) -> _Words:
     if (known := ops.splat_value(x)) is not None:
         upper, lower = divmod(int(known) % (1 << 64), 1 << 32)
         return _Words(full(x.shape, lower, U32), full(x.shape, upper, U32))
-    if (op := x.made_by("view", "reshape")) is not None:
-        parts = (replay(op, [y], [Type(x.shape, U32)])[0] for y in _words(op.operands[0]))
-        return _Words(*parts)
+    if op := x.made_by("view", "reshape"):
+        return _Words(*(replay(op, [y], [Type(x.shape, U32)])[0] for y in _words(op.operands[0])))
     if x.made_by("iota") and x.size <= dtypes.highest(I32):
         return _Words(ops.iota(x.shape, 0, U32), full(x.shape, 0, U32))
     if (narrow := _narrow_source(x)) is not None:
@@ -62,8 +60,7 @@ def _words(x: Value) -> _Words:
         return _Words(low, _sign(low) if dtypes.is_signed(narrow.dtype) else full(x.shape, 0, U32))
     if x.size < _FEWEST:
         return _Words(ops.convert(x, U32), ops.convert(x >> 32, U32))
-    pairs = ops.reinterpret(x, (x.size, 2), U32)
-    return _Words(*(ops.reshape(ops.slice_axis(pairs, 1, i, i + 1), x.shape) for i in (0, 1)))
+    return _Words(*ops.unstack(ops.reinterpret(x, (*x.shape, 2), U32), x.rank))
 
 
 def _narrow_source(x: Value) -> Value | None:
@@ -75,8 +72,7 @@ def _narrow_source(x: Value) -> Value | None:
 
 
 def _joined(words: _Words, type_: Type) -> Value:
-    pairs = ops.concatenate([ops.reshape(x, (x.size, 1)) for x in words], 1)
-    return ops.reinterpret(pairs, *type_)
+    return ops.reinterpret(ops.stack([ops.reshape(x, [x.size]) for x in words], 1), *type_)
 
 
 # Arithmetic on words.
@@ -108,22 +104,13 @@ def _multiply(a: _Words, b: _Words) -> _Words:
     return _Words(a.low * b.low, sum(crossed, high_product(a.low, b.low)))
 
 
-def _select(mask: Value, a: _Words, b: _Words) -> _Words:
-    return _Words(*(ops.select(mask, x, y) for x, y in zip(a, b, strict=True)))
-
-
-def _is_less(a: _Words, b: _Words, is_signed: bool) -> Value:
-    if a.high is b.high:
-        return a.low < b.low
-    x, y = (ops.bitcast(z.high, I32 if is_signed else U32) for z in (a, b))
-    return (x < y) | (x.eq(y) & (a.low < b.low))
-
-
 def _compare(a: _Words, b: _Words, direction: str, is_signed: bool) -> Value:
     if direction in ("EQ", "NE"):
         is_equal = a.low.eq(b.low) & a.high.eq(b.high)
         return is_equal if direction == "EQ" else ~is_equal
-    is_less = _is_less(*((a, b) if direction in ("LT", "GE") else (b, a)), is_signed)
+    a, b = (a, b) if direction in ("LT", "GE") else (b, a)
+    x, y = (ops.bitcast(z.high, I32 if is_signed else U32) for z in (a, b))
+    is_less = a.low < b.low if x is y else (x < y) | (x.eq(y) & (a.low < b.low))
     return is_less if direction in ("LT", "GT") else ~is_less
 
 
@@ -139,13 +126,8 @@ def _shift(name: str, a: _Words, count: int) -> _Words:
     return _Words(ops.apply(name, a.high, count - 32), high)
 
 
-def _divide(a: _Words, divisor: int, is_signed: bool) -> tuple[_Words, _Words]:
-    """The quotient and remainder, by long division with digits of 16 bits."""
-    if is_signed:
-        is_negative = ops.bitcast(a.high, I32) < 0
-        results = _divide(_select(is_negative, _negate(a), a), divisor, is_signed=False)
-        quotient, remainder = (_select(is_negative, _negate(x), x) for x in results)
-        return quotient, remainder
+def _divide(a: _Words, divisor: int) -> tuple[_Words, _Words]:
+    """The unsigned quotient and remainder, by long division with digits of 16 bits."""
     digits = [a.high / divisor]
     rest = a.high - digits[0] * divisor
     for digit in a.low >> 16, a.low & 0xFFFF:
@@ -155,44 +137,38 @@ def _divide(a: _Words, divisor: int, is_signed: bool) -> tuple[_Words, _Words]:
     return _Words(digits[1] << 16 | digits[2], digits[0]), _Words(rest, full(rest.shape, 0, U32))
 
 
-def _bitwise(function: Callable[..., Value]) -> Callable[..., _Words]:
-    return lambda *xs: _Words(*map(function, *xs))
-
-
-_SIGNLESS: dict[str, Callable[..., _Words]] = {
+_ARITHMETIC: dict[str, Callable[..., _Words]] = {
     "add": _add,
     "subtract": _subtract,
     "negate": _negate,
     "multiply": _multiply,
-    "and": _bitwise(operator.and_),
-    "or": _bitwise(operator.or_),
-    "xor": _bitwise(operator.xor),
-    "not": _bitwise(operator.invert),
+}
+# These are written with other 64-bit operations, which come back to this pass.
+_SHORTHANDS: dict[str, Callable[..., Value]] = {
+    "abs": lambda x: ops.select(x < 0, -x, x),
+    "sign": lambda x: x.minimum(1).maximum(-1 if x.dtype == I64 else 0),
+    "maximum": lambda x, y: ops.select(x < y, y, x),
+    "minimum": lambda x, y: ops.select(x < y, x, y),
+    "clamp": lambda low, x, high: x.maximum(low).minimum(high),
 }
 
 
 def _computed(op: Op) -> _Words | None:
-    name, last = op.name, op.operands[-1]
-    is_signed, known = last.dtype == I64, ops.splat_value(last)
-    if name == "select":
-        return _select(op.operands[0], *map(_words, op.operands[1:]))
-    if name in _SIGNLESS:
-        return _SIGNLESS[name](*map(_words, op.operands))
+    name, x, known = op.name, op.operands[0], ops.splat_value(op.operands[-1])
     if name in ("convert", "bitcast_convert"):
-        return _words(last)
-    if name in ("maximum", "minimum"):
-        a, b = map(_words, op.operands)
-        return _select(_is_less(a, b, is_signed), *((a, b) if name == "minimum" else (b, a)))
-    if name == "clamp":
-        return _words(op.operands[1].maximum(op.operands[0]).minimum(last))
-    if name == "abs":
-        return _select(last < 0, _negate(_words(last)), _words(last))
-    if name == "sign":
-        return _words(last.minimum(1).maximum(-1 if is_signed else 0))
+        return _words(x)
+    if name in ("select", "and", "or", "xor", "not"):
+        lows, highs = zip(*(_words(y) if _is_wide(y) else (y, y) for y in op.operands), strict=True)
+        return _Words(*(replay(op, words, [Type(x.shape, U32)])[0] for words in (lows, highs)))
+    if name in _ARITHMETIC:
+        return _ARITHMETIC[name](*map(_words, op.operands))
     if name.startswith("shift") and known is not None:
-        return _shift(name, _words(op.operands[0]), int(known))
+        return _shift(name, _words(x), int(known))
     if name in ("divide", "remainder") and known is not None and 0 < known <= _LARGEST_DIVISOR:
-        return _divide(_words(op.operands[0]), int(known), is_signed)[name == "remainder"]
+        if x.dtype == U64:
+            return _divide(_words(x), int(known))[name == "remainder"]
+        size = ops.bitcast(ops.apply(name, ops.bitcast(ops.apply("abs", x), U64), int(known)), I64)
+        return _words(ops.select(x < 0, -size, size))
     return None
 
 
@@ -206,6 +182,8 @@ def _elementwise(op: Op) -> Value | None:
         return None
     if op.name == "compare":
         return _compare(_words(op.operands[0]), _words(x), op["direction"], x.dtype == I64)
+    if op.name in _SHORTHANDS:
+        return _SHORTHANDS[op.name](*op.operands)
     if _is_wide(result):
         return None if (words := _computed(op)) is None else _joined(words, result.type)
     if result.dtype == BOOL:

@@ -27,7 +27,6 @@ from stablehlo_lowering.ir.graph import (
     Type,
     Value,
     constant,
-    full,
     replay,
     rewrite,
     trace,
@@ -132,13 +131,8 @@ COMPLEX.rule("select", "view", "reshape", "lookup", "update", "join")(_on_each_p
 
 @COMPLEX.rule("reduction")
 def _reduction(op: Op) -> Value:
-    (z,), kind = op.operands, op["kind"]
-    if kind == "add":
-        return _on_each_plane(op)
-    body = ops.scalar_function(lambda a, b: [ops.apply(kind, a, b)], [z.dtype] * 2)
-    start = dtypes.identity(kind, planes.part_dtype(z.dtype))
-    init = full((), complex(start, 0 if kind == "multiply" else start), z.dtype)
-    return ops.fold([z], [init], op["axes"], body)[0]
+    assert op["kind"] == "add", "`_combine` gives any other reduction to the planes' own rules"
+    return _on_each_plane(op)
 
 
 def _variadic(op: Op) -> list[Value]:

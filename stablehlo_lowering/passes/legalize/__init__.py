@@ -80,8 +80,6 @@ def _legalize_op(op: Op) -> Value | Sequence[Value] | None:
 
 def _refuse_leftovers(graph: Graph) -> None:
     """Names the first operation that no rule took. Those that nothing uses are gone by now."""
-    for op in graph.ops:
+    for op in graph.walk():
         if op.role is None:
             raise op.unsupported("the operation has no lowering")
-        for region in op.regions:
-            _refuse_leftovers(region)

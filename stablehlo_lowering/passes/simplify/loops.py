@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from stablehlo_lowering.ir import dtypes, ops
 from stablehlo_lowering.ir.graph import Graph, Op, Rules, Value, base, replay
@@ -19,7 +19,7 @@ def _loop(op: Op) -> Sequence[Value] | None:
     """Rebuilds the loop with only the carries that change, and a counter in place of its count."""
     if op.attrs.get("tidy"):
         return None
-    loop, body, finals = Loop(op), op.regions[-1], list(op.operands[: len(op.results)])
+    loop, finals = Loop(op), list(op.operands[: len(op.results)])
     changing, trips = loop.changing, loop.trips()
     if trips == 0:
         return finals
@@ -31,28 +31,43 @@ def _loop(op: Op) -> Sequence[Value] | None:
         for i, count in counts.items():
             finals[i] = ops.full((), count.start + count.step * trips, finals[i].dtype)
         changing = [i for i in changing if i not in counts]
-        carries = [op.operands[i] for i in changing]
-        step = _Region(loop, body, changing, counts, outputs=changing)
-        if trips == 1:
-            results = step(ops.full((), 0, dtypes.I32), *carries)
-        else:
-            results = ops.repeat(trips, step, carries, tidy=True)
+        results = _counted(loop, trips, changing, counts)
     for position, result in zip(changing, results, strict=True):
         finals[position] = result
     return finals
 
 
+def _counted(
+    loop: Loop, trips: int, changing: list[int], counts: dict[int, Count]
+) -> Sequence[Value]:
+    body, carries = loop.op.regions[-1], [loop.operands[i] for i in changing]
+    counters = {loop.parameters[i]: count for i, count in counts.items()}
+    if loop.op.name == "repeat":
+        counters[body.parameters[0]] = Count(0, 1)
+    varying = [*counters, *(loop.parameters[i] for i in changing)]
+    rest = _hoisted(loop, body, varying, changing, may_be_idle=False)
+
+    def step(trip: Value, *carries: Value) -> list[Value]:
+        numbers = (ops.convert(trip, x.dtype) * n.step + n.start for x, n in counters.items())
+        return rest(*numbers, *carries)
+
+    if trips == 1:
+        return step(ops.full((), 0, dtypes.I32), *carries)
+    return ops.repeat(trips, step, carries, tidy=True)
+
+
 def _uncounted(loop: Loop) -> Sequence[Value]:
     """The loop may take no trip, so costly work leaves its body only for a branch that knows."""
     (condition, body), changing = loop.op.regions, loop.changing
-    carries = [loop.operands[i] for i in changing]
-    test = _Region(loop, condition, changing, None, outputs=[0])
+    carries, varying = [loop.operands[i] for i in changing], [body.parameters[i] for i in changing]
+    tested = [condition.parameters[i] for i in changing]
+    test = _hoisted(loop, condition, tested, [0], may_be_idle=False)
 
     def run(*, may_be_idle: bool) -> Sequence[Value]:
-        step = _Region(loop, body, changing, None, outputs=changing, may_be_idle=may_be_idle)
+        step = _hoisted(loop, body, varying, changing, may_be_idle)
         return ops.while_loop(lambda *xs: test(*xs)[0], step, carries, tidy=True)
 
-    hoisted = _invariant_ops(body, {body.parameters[i] for i in changing}, may_be_idle=False)
+    hoisted = _invariant_ops(body, set(varying), may_be_idle=False)
     can_test_twice = not any(x.effect for x in condition.ops)
     if all(map(_is_cheap, hoisted)) or not can_test_twice:
         return run(may_be_idle=True)
@@ -60,54 +75,22 @@ def _uncounted(loop: Loop) -> Sequence[Value]:
     return ops.case(takes_a_trip, [lambda: carries, lambda: run(may_be_idle=False)])
 
 
-class _Region:
-    """What is left of a loop's region once its invariant work has been emitted outside.
+def _hoisted(
+    loop: Loop, region: Graph, varying: Sequence[Value], outputs: list[int], may_be_idle: bool
+) -> Callable[..., list[Value]]:
+    """Emits the region's invariant work here, outside the loop.
 
-    It is called with the trip's number, if the loop is counted, and the carries that change.
+    The rest is given as a function from the `varying` parameters to the results at `outputs`.
     """
-
-    def __init__(
-        self,
-        loop: Loop,
-        region: Graph,
-        changing: list[int],
-        counts: dict[int, Count] | None,
-        outputs: list[int],
-        may_be_idle: bool = False,
-    ) -> None:
-        parameters = loop.parameters_of(region)
-        self._inputs = [parameters[i] for i in changing]
-        self._counts = {parameters[i]: count for i, count in (counts or {}).items()}
-        if loop.op.name == "repeat":
-            self._counts[region.parameters[0]] = Count(0, 1)
-        self._outputs = outputs
-        varying = {*self._inputs, *self._counts}
-        self._rest, self._invariants = _hoist(region, varying, loop.operands, may_be_idle)
-
-    def __call__(self, *arguments: Value) -> list[Value]:
-        carries = arguments[1:] if self._counts else arguments
-        values = self._invariants | dict(zip(self._inputs, carries, strict=True))
-        for x, count in self._counts.items():
-            values[x] = ops.convert(arguments[0], x.dtype) * count.step + count.start
-        results = self._rest(*(values[x] for x in self._rest.parameters))
-        return [results[i] for i in self._outputs]
-
-
-def _hoist(
-    region: Graph, varying: set[Value], operands: Sequence[Value], may_be_idle: bool
-) -> tuple[Graph, dict[Value, Value]]:
-    """Emits the region's invariant work here, outside the loop. Gives the rest, and its inputs."""
-    outside = zip(region.parameters[::-1], operands[::-1], strict=False)
+    outside = zip(loop.parameters_of(region), loop.operands, strict=True)
     invariants = {x: value for x, value in outside if x not in varying}
-    hoisted, remaining = _invariant_ops(region, varying, may_be_idle), []
-    for op in region.ops:
-        if op in hoisted:
-            results = replay(op, [invariants[x] for x in op.operands])
-            invariants.update(zip(op.results, results, strict=True))
-        else:
-            remaining.append(op)
-    parameters = (*(x for x in region.parameters if x in varying), *invariants)
-    return Graph(parameters, tuple(remaining), region.results), invariants
+    movable = _invariant_ops(region, set(varying), may_be_idle)
+    for op in (op for op in region.ops if op in movable):
+        results = replay(op, [invariants[x] for x in op.operands])
+        invariants.update(zip(op.results, results, strict=True))
+    remaining = tuple(op for op in region.ops if op not in movable)
+    rest = Graph((*varying, *invariants), remaining, tuple(region.results[i] for i in outputs))
+    return lambda *arguments: rest(*arguments, *invariants.values())
 
 
 def _invariant_ops(region: Graph, varying: set[Value], may_be_idle: bool) -> set[Op]:
