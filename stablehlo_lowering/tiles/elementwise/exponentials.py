@@ -41,7 +41,7 @@ def exp2(x: Tile) -> Tile:
 
 
 def log2(x: Tile) -> Tile:
-    """Exact for powers of two."""
+    """The result is exact for powers of two."""
     rough = x.log()
     m, exponent = floats.decompose(x, math.sqrt(0.5))
     return floats.is_finite(rough).select(m.log() * (1 / _LN2) + exponent.to("f32"), rough)
@@ -72,7 +72,7 @@ def tanh(x: Tile) -> Tile:
 
 
 def narrow_tanh(x: Tile) -> Tile:
-    """For 16 bits or fewer, in which tanh x rounds to x before the plain formula cancels much."""
+    """In 16 bits or fewer, tanh x rounds to x before the plain formula cancels much."""
     return (abs(x) < 2**-6).select(x, _tanh_from_exp(x))
 
 

@@ -25,7 +25,7 @@ def bits_of(value: float) -> int:
 
 
 def polynomial(x: Tile, coefficients: Sequence[float]) -> Tile:
-    """By Horner's rule. The constant term comes first."""
+    """The polynomial's value, by Horner's rule. The constant term comes first."""
     *lower, leading = coefficients
     total = x if leading == 1 else x * leading
     for coefficient in lower[:0:-1]:

@@ -23,7 +23,7 @@ def below(a: Tile, b: Tile) -> Tile:
 
 
 def unsigned_to_float(x: Tile) -> Tile:
-    """Rounds once."""
+    """Converts to f32 with one rounding."""
     if x.element == "i32":
         return x.shift_right_logical(16).to("f32") * 65536 + (x & 0xFFFF).to("f32")
     halved = x.shift_right_logical(1) | x & 1
@@ -52,7 +52,7 @@ def _left(x: Tile, count: Tile) -> Tile:
 
 
 def _right(x: Tile, count: Tile) -> Tile:
-    """Arithmetic. The count may equal the width."""
+    """An arithmetic shift. The count may equal the width."""
     count = count.minimum(x.bits - 1)
     if not count.shape or x.element == "i64":
         return x >> count
@@ -112,7 +112,7 @@ def bit_length(x: Tile) -> Tile:
 
 
 def constant_power(x: Tile, exponent: int) -> Tile:
-    """For floats too. The exponent must be positive."""
+    """Raises integers or floats to a power. The exponent must be positive."""
     if exponent == 1:
         return x
     root = constant_power(x, exponent // 2)
@@ -120,7 +120,7 @@ def constant_power(x: Tile, exponent: int) -> Tile:
 
 
 def power(base: Lanes, exponent: Lanes) -> Tile:
-    """Wraps. With a negative exponent, any base but 1 and -1 gives 0."""
+    """The power wraps. With a negative exponent, any base but 1 and -1 gives 0."""
     x, n = exact(base).tile, exact(exponent).tile
     if exponent.constant is not None and int(exponent.constant) > 0:
         return constant_power(x, int(exponent.constant))

@@ -123,7 +123,7 @@ def sqrt(x: Tile) -> Tile:
 
 
 def rsqrt(x: Tile) -> Tile:
-    """Rounds twice."""
+    """1 / sqrt(x), which is rounded twice."""
     return divide(x.like(ONE), sqrt(x))
 
 

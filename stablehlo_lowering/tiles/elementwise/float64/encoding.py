@@ -44,7 +44,7 @@ def is_finite(x: Tile) -> Tile:
 
 
 def bit_length(n: Tile) -> Tile:
-    """Of an integer that is not negative; 1 for 0.
+    """The number of bits in an integer that is not negative, and 1 for 0.
 
     It is the exponent of the nearest f32, once the second bit is cleared so that none carries.
     """
@@ -75,7 +75,7 @@ class Wide(NamedTuple):
         return Wide(self.significand << within, self.exponent - count)
 
     def normalised(self, width: int = WIDTH) -> Wide:
-        """With a significand of exactly `width` bits. It must not be negative, or have more."""
+        """The same number in exactly `width` bits. It must not be negative, or have more."""
         return self.shifted(width - bit_length(self.significand))
 
     def topped_up(self) -> Wide:

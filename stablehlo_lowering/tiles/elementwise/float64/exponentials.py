@@ -77,7 +77,7 @@ _SCALED_ERFC = (
 
 
 def _ln2(places: int, further: int) -> tuple[int, int]:
-    """Its first `places` bits, and the `further` ones after them."""
+    """The first `places` bits of ln 2, and the `further` ones after them."""
     return divmod(_LN2 >> _LN2_PLACES - places - further, 1 << further)
 
 
@@ -224,7 +224,7 @@ def cbrt(x: Tile) -> Tile:
 
 
 def power(x: Tile, y: Tile) -> Tile:
-    """With C's answers at zero, at infinity and for a negative base."""
+    """x^y, with C's answers at zero, at infinity and for a negative base."""
     base, count = magnitude(x), magnitude(y)
     head, tail = _log_of(x)
     a = unpack(count).with_sign_of(y)

@@ -21,7 +21,7 @@ _HALF = PLACES // 2
 
 
 def product(a: Tile, b: Tile | int) -> Tile:
-    """It falls short by up to three units in the last place."""
+    """The product, which falls short by up to three units in the last place."""
     mask = (1 << _HALF) - 1
     a_high, a_low, b_high, b_low = a >> _HALF, a & mask, b >> _HALF, b & mask
     return a_high * b_high + (a_high * b_low >> _HALF) + (a_low * b_high >> _HALF)
@@ -38,7 +38,7 @@ def joined(head: Wide, tail: Wide) -> Wide:
 
 
 def polynomial(x: Tile, coefficients: Sequence[Tile | int]) -> Tile:
-    """By Horner's rule. The constant term comes first."""
+    """The polynomial's value, by Horner's rule. The constant term comes first."""
     total = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         total = product(x, total) + coefficient
@@ -59,7 +59,7 @@ def from_digits(digits: Sequence[Tile], places: int) -> Tile:
 
 
 def quotient(a: Wide, b: Wide) -> Wide:
-    """Of numbers that are not negative. Its significand is 0, or has 60 or 61 bits."""
+    """Divides numbers that are not negative. The significand is 0, or has 60 or 61 bits."""
     a, b = a.normalised(), b.normalised()
     dividend, divisor = (x.significand >> WIDTH - DIVISOR_WIDTH for x in (a, b))
     digits, _ = long_division(dividend, divisor, 3)
@@ -67,5 +67,4 @@ def quotient(a: Wide, b: Wide) -> Wide:
 
 
 def widened(value: Tile, places: int = PLACES) -> Wide:
-
     return Wide(value, value.like(-places))

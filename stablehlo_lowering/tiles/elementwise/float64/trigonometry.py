@@ -54,7 +54,7 @@ _TABLE_WORDS = 23
 
 
 def _quarter_pi(places: int) -> int:
-    """By Machin's formula."""
+    """pi / 4 in fixed point, by Machin's formula."""
 
     def arccotangent(n: int) -> int:
         return sum(
@@ -125,7 +125,7 @@ def _square(r: Wide) -> Tile:
 
 
 def _sine(n: Tile, r: Wide) -> Tile:
-    """Of n pi / 2 + r."""
+    """The sine of n pi / 2 + r."""
     is_even = (n & 1).eq(0)
     factor = either(is_even, _SINE, _COSINE, _square(r))
     result = choose(is_even, times(r, factor), widened(factor >> 1, PLACES - 1))
