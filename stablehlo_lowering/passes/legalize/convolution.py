@@ -125,6 +125,11 @@ def _swap_features(x: Value, groups: int = 1) -> Value:
     return ops.transpose(_move_groups(x, groups), (1, 0, *range(2, x.rank)))
 
 
+def _features_first(x: Value) -> Value:
+    """Rearranges [N, ..., C] into [N, C, ...]."""
+    return ops.transpose(x, (0, x.rank - 1, *range(1, x.rank - 1)))
+
+
 def _without_batch_groups(conv: _Convolution) -> _Convolution:
     x, groups = _move_groups(conv.x, conv.batch_groups), conv.batch_groups * conv.feature_groups
     return replace(conv, x=x, feature_groups=groups, batch_groups=1)
@@ -149,8 +154,7 @@ def _as_product(conv: _Convolution) -> Value | None:
     y = _from_windows(replace(conv, shape=(*conv.shape[:2], *conv.x.shape[2:]), windows=plain))
     y = ops.transpose(y, (0, *conv.spatial, 1))  # As the product lies, so that rows stay whole.
     y = windowed(y, 0, [Window(), *conv.windows, Window()])
-    rank = conv.x.rank
-    return ops.transpose(ops.reshape(y, y.shape[:rank]), (0, rank - 1, *range(1, rank - 1)))
+    return _features_first(ops.reshape(y, y.shape[: conv.x.rank]))
 
 
 def _as_forward(conv: _Convolution) -> Value | None:
@@ -206,9 +210,13 @@ def _from_windows(conv: _Convolution) -> Value:
 
     room = _MAX_WINDOW_GROWTH * (conv.x.size + kernel.size + math.prod(conv.shape))
     if dtypes.is_float(kernel.dtype) and windows.size <= room and outputs > groups:
-        result = Type((groups, batch, *places, outputs // groups), kernel.dtype)
-        y = contract(windows, kernel, result, (summed, summed), ([1], [0]), conv.allow_hf32)
-        return ops.reshape(ops.transpose(y, (1, 0, rank, *conv.spatial)), conv.shape)
+        if groups == math.prod(taps) == 1:  # The features come last, as in a dense layer.
+            result = Type((batch, *places, outputs), kernel.dtype)
+            y = contract(windows, kernel, result, (summed, summed), ([1], [0]), conv.allow_hf32)
+            return _features_first(y)
+        result = Type((outputs, batch, *places), kernel.dtype)
+        y = contract(kernel, windows, result, (summed, summed), ([0], [1]), conv.allow_hf32)
+        return _swap_features(y)
 
     # Fusion keeps this product out of memory.
     dtype = dtypes.F32 if kernel.dtype in library.TYPES else kernel.dtype
