@@ -23,6 +23,8 @@ from stablehlo_lowering.cost.runs import Numbers, Runs
 from stablehlo_lowering.cost.sides import Sides
 from stablehlo_lowering.ir.graph import Op
 from stablehlo_lowering.ir.kernel import (
+    BINARY,
+    UNARY,
     Array,
     Instruction,
     KernelCode,
@@ -37,6 +39,7 @@ from stablehlo_lowering.target.chips import BLOCK_BYTES, BURST_BYTES, SORT_RUN
 from stablehlo_lowering.tiles.designs import code_of
 
 _FREE = ("constant", "block", "blocks", "one", "window", "signal", "convert", "bitcast")
+_COUNTED_AS_FLOPS = (*BINARY, *UNARY, "compare", "select", "reduce")
 
 _TIMINGS: WeakKeyDictionary[KernelCode, Timing] = WeakKeyDictionary()
 
@@ -169,7 +172,8 @@ class _Walk:
             self._busy["scalar"] += runs.total * self._cycle
         elif (cost := instruction_cost(x)).calls:
             lanes = max(math.prod(y.shape) for y in _tiles_of(x)) / self._sharers
-            self._flops += 0 if self._code.uses_cube else runs.total * lanes
+            if x.name in _COUNTED_AS_FLOPS and not self._code.uses_cube:
+                self._flops += runs.total * lanes
             if cost.scalar_operations:
                 spent.serial += (seconds := cost.scalar_operations * lanes * self._cycle)
             else:
