@@ -98,6 +98,7 @@ class _Walk:
         self._traffic = Traffic()
         self._busy = {"memory": 0.0, "vector": 0.0, "scalar": 0.0}  # Of all cores together.
         self._flops = 0.0
+        self._lanes_moved = self._lanes_in_use = 0.0
 
     def timing(self) -> Timing:
         code, target, runs = self._code, self._target, Runs.of(self._code)
@@ -112,7 +113,9 @@ class _Walk:
         else:
             bound = max(self._busy, key=self._busy.__getitem__)
         longest, average = float(np.max(blocks)), runs.sum(blocks) / cores
-        return self._traffic.timing(target, round(self._flops), bound, longest, average)
+        # Arithmetic on padding does not count. Tiles are taken to be as full as those that move.
+        in_use = 1 if code.uses_cube else self._lanes_in_use / (self._lanes_moved or 1)
+        return self._traffic.timing(target, round(self._flops * in_use), bound, longest, average)
 
     def _region(self, region: Region, runs: Runs) -> tuple[_Spent, Numbers]:
         """Also gives the time until the scalar unit has the last loaded lane that it reads."""
@@ -205,6 +208,8 @@ class _Walk:
         itemsize, elements = element_bytes(window.buffer.element), math.prod(extent)
         bursts = elements / _contiguous_run(extent, [runs.value(y, 0) for y in window.strides])
         size = elements * itemsize
+        self._lanes_in_use += runs.sum(elements)
+        self._lanes_moved += runs.sum(np.maximum(elements, math.prod(whole)))
         self._traffic.add(window.array, runs.sum(size), runs.sum(bursts), is_store=is_store)
         if x.name == "read":
             spent.serial += self._chip.latency_seconds
