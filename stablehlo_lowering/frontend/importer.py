@@ -121,7 +121,7 @@ def _constant(op: ir.Operation, type_: Type) -> np.ndarray:
 
 
 def _printed(holder: ir.Operation, type_: Type) -> np.ndarray:
-    """As `_dense`, from the text of an operation that stands alone and has one such attribute."""
+    """The elements of the one dense attribute of a lone operation, read from its text."""
     shape, dtype = type_
     text = str(holder.get_asm(print_generic_op_form=True))
     text = text[text.index("dense<") + 6 : text.rindex("> : tensor")]

@@ -486,7 +486,7 @@ def rewrite(graph: Graph, rules: Rules) -> Graph:
 
 
 def transform(graph: Graph, change: Callable[[Op, list[Value]], Sequence[Value]]) -> Graph:
-    """For a pass that looks at the whole old graph: `change` emits each of its operations anew."""
+    """Has `change` emit each operation anew, for a pass that looks at the whole old graph."""
 
     def run(*arguments: Value) -> list[Value]:
         values = dict(zip(graph.parameters, arguments, strict=True))

@@ -104,7 +104,7 @@ class _Chooser:
             self._uses[base(x)].append((None, x))
 
     def orders(self) -> dict[Op, Order]:
-        """For the operations that are not done in their own order."""
+        """The order of each operation that is not done in its own."""
         if not any(op.name == "view" and inverse_of(op.result) for op in self._graph.ops):
             return {}
         for stretch in _stretches(self._graph):

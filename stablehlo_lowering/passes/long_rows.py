@@ -50,7 +50,7 @@ def _has_long_rows(graph: Graph) -> bool:
 
 
 def _long_operands(op: Op) -> list[Value]:
-    """Those of a product of two matrices that has no bias."""
+    """The operands with long rows, if the operation multiplies two matrices and has no bias."""
     if op.name != "matmul" or not len(op.operands) == op.result.rank == 2:
         return []
     return [x for x in op.operands if x.shape[1] > LONGEST_ROW and x.shape[0] > 1]
@@ -109,7 +109,7 @@ class _Blocks:
                     self.cut_sides.setdefault(op, op.operands.index(x))
 
     def _can_cut(self, x: Value, readers: Sequence[Op]) -> bool:
-        """It must be computed, and no product may go on needing the whole of it."""
+        """Whether the array is computed here, and no product goes on needing the whole of it."""
         is_shared = len(self._users[base(x)]) > len(readers)
         if not _works_on_any_part(base(x)) or (is_shared and may_skip_rounding(base(x))):
             return False

@@ -71,7 +71,7 @@ def _fetched(x: Value) -> Value:
 
 
 def is_on_host(value: Value) -> bool:
-    """For an array that an operation of a placed graph writes."""
+    """Whether an array that an operation of a placed graph writes lies on the host."""
     if (op := value.op) is None or op.name == "transfer":
         return op is not None and op["to_host"]
     return any(op.results[position] is value for position in op.attrs.get("on_host", ()))

@@ -17,7 +17,7 @@ _PROPORTIONAL = ("multiply", "divide", "sqrt", "rsqrt")
 
 
 def skip_harmless_roundings(graph: Graph) -> Graph:
-    """Must be the last pass: one that merged two values would give a marked one a second use."""
+    """Marks them. It comes last, since merging two values would give a marked one a second use."""
     harmless = _harmless(graph)
     if not harmless and not graph.has_control_flow:
         return graph

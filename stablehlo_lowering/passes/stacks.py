@@ -179,7 +179,7 @@ class _Walker:
         self._counter = counter
 
     def walk(self, op: Op) -> _Walk | None:
-        """For a lookup or an update of one contiguous run, which moves evenly."""
+        """How a lookup or an update moves, if it takes one contiguous run and moves evenly."""
         window = window_of(op)
         if self._count > _MOST_TRIPS or not window._replace(dynamic=()).is_dense:
             return None

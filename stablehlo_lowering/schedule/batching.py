@@ -21,7 +21,7 @@ _HELD_FLOOR = 64 * 1024
 
 
 class Likeness(NamedTuple):
-    """Equal for the work that can share a launch."""
+    """A key that is equal for the work that can share a launch."""
 
     kernel: Hashable
     argument_count: int
@@ -67,7 +67,7 @@ class _Queue:
         self._last_written: dict[Storage, Work] = {}
 
     def hold(self, kind: Likeness, work: Compute, held: int) -> int:
-        """Gives the number that now wait."""
+        """Makes the work wait, and gives the number of its kind that now do."""
         self._waiting.setdefault(kind, []).append(work)
         self.held[kind] += held
         for storage in work.reads:

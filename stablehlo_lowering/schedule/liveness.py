@@ -15,7 +15,7 @@ _PEAKS: WeakKeyDictionary[Block, int] = WeakKeyDictionary()
 
 
 class Holders:
-    """Calling it gives the array whose memory a value names."""
+    """The array whose memory each value names, which a call gives."""
 
     def __init__(self, tasks: Iterable[Task]) -> None:
         self._renamed: dict[Value, Value] = {}
@@ -62,7 +62,7 @@ def bytes_alive(block: Block) -> list[int]:
 
 
 def peak_bytes(block: Block) -> int:
-    """It is remembered, since every block around this one asks again."""
+    """The most that temporaries take. It is kept, since every outer block asks again."""
     if block not in _PEAKS:
         _PEAKS[block] = max(bytes_alive(block), default=0)
     return _PEAKS[block]

@@ -70,7 +70,7 @@ class Interface:
         )
 
     def device_arrays(self) -> dict[str, Type]:
-        """Those that take device memory of their own, by name."""
+        """The arguments and results that take device memory of their own, by name."""
         elsewhere = {*self.aliases, *self.host_results}
         hosted = set(self.host_arguments)
         arrays = {f"argument {i}": x for i, x in enumerate(self.arguments) if i not in hosted}
@@ -187,7 +187,7 @@ class _Planner:
 
 
 def _form(task: Task) -> Hashable:
-    """Equal for the fusions that are likely to have the same kernel."""
+    """A key that is equal for fusions that are likely to have the same kernel."""
     assert task.body is not None
     return (*task.tile.values(), *((x.kind, x.value.dtype) for x in task.body.expressions))
 

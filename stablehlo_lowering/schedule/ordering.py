@@ -22,28 +22,26 @@ def order(block: Block, successors: Mapping[int, int]) -> Block:
         return replace(task, blocks=tuple(map(order, task.blocks, task.successors)))
 
     block = block.map_tasks(lambda task: with_ordered_blocks(task) if task.blocks else task)
-    must, would = dependencies(block.tasks), overwrites(block, successors)
+    must, would = dependencies(block.tasks, block.tasks), overwrites(block, successors)
     positions = {task: float(position) for position, task in enumerate(block.tasks)}
     plain = replace(block, tasks=_list_schedule(positions, must, would))
     frugal = _list_schedule(_put_off(plain, must), must, would, _Frugality(plain).finish)
     return min(plain, replace(block, tasks=frugal), key=peak_bytes)
 
 
-def runnable(positions: Mapping[Task, float]) -> tuple[Task, ...]:
-    """The order nearest to the positions in which every task follows those that it needs.
-
-    Tasks with effects keep the order in which they are listed.
-    """
-    return _list_schedule(positions, dependencies(list(positions)), {})
+def runnable(positions: Mapping[Task, float], *sequences: Iterable[Task]) -> tuple[Task, ...]:
+    """The order nearest to the positions that keeps to the tasks' `dependencies`."""
+    return _list_schedule(positions, dependencies(list(positions), *sequences), {})
 
 
-def dependencies(tasks: Sequence[Task], *, streams_in_order: bool = True) -> Edges:
+def dependencies(tasks: Sequence[Task], *sequences: Iterable[Task]) -> Edges:
+    """Tasks wait for their inputs. Those with effects also keep their order in each sequence."""
     writers = _tasks_by_value(tasks, lambda task: task.writes)
     edges = {task: [y for x in task.inputs for y in writers[x] if y is not task] for task in tasks}
-    effects = [task for task in tasks if task.body is None and task.op.effect]
-    effects = [task for task in effects if streams_in_order or not task.stream]
-    for earlier, later in itertools.pairwise(effects):
-        edges[later].append(earlier)
+    for sequence in sequences:
+        effects = (task for task in sequence if task.body is None and task.op.effect)
+        for earlier, later in itertools.pairwise(effects):
+            edges[later].append(earlier)
     return edges
 
 

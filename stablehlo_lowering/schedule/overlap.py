@@ -28,7 +28,7 @@ _MOST_HELD = 2  # Transfers in a stream whose sources are alive only for them.
 
 
 def hide_latency(block: Block, successors: Mapping[int, int], target: Target, room: int) -> Block:
-    """Keeps the order as it is if the new one would need more than `room` for temporaries."""
+    """Reorders tasks around transfers, unless temporaries would then need more than `room`."""
     if "overlap" in target.disabled or not any(task.stream for task in block.walk()):
         return block
     reordered = _reordered(block, successors, target)
@@ -45,9 +45,8 @@ def _reordered(block: Block, successors: Mapping[int, int], target: Target) -> B
     if not any(task.stream for task in block.tasks):
         return block
     # Every device runs the same order, so collectives may change places. What overwrites may not.
-    needs = {
-        task: list(xs) for task, xs in dependencies(block.tasks, streams_in_order=False).items()
-    }
+    on_main = (task for task in block.tasks if not task.stream)
+    needs = {task: list(xs) for task, xs in dependencies(block.tasks, on_main).items()}
     positions = {task: position for position, task in enumerate(block.tasks)}
     for writer, readers in overwrites(block, successors).items():
         if not writer.stream:  # A copy of its result costs far less than a late transfer.
@@ -143,7 +142,7 @@ def _run_out(due: dict[Task, float], needs: Edges, seconds: dict[Task, float]) -
 
 
 def mark_overlap(plan: Plan, target: Target, first_ticket: int = 0) -> Plan:
-    """Tickets below `first_ticket` belong to the plans around this one."""
+    """Adds the starts and the waits. Tickets below `first_ticket` belong to outer plans."""
     if "overlap" in target.disabled:
         return plan
     marked: list[Work] = []

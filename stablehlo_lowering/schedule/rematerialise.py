@@ -36,7 +36,7 @@ class _Repeat(NamedTuple):
 
 
 def rematerialise(block: Block, target: Target, room: int) -> Block:
-    """Keeps the block if its temporaries fit in `room`, or if nothing makes them fit."""
+    """The block with the repeats that fit its temporaries in `room`, if any are needed and do."""
     fitted = _fitted(block, target, room - target.memory_bytes // SPARE_SHARE)
     return fitted if peak_bytes(fitted) <= room else block
 

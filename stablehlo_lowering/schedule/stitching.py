@@ -28,7 +28,11 @@ def stitch(graph: Graph, parts: Iterable[Part], blocks: Iterable[Block]) -> Bloc
         """Where the program has the last of the operations that give the task's results."""
         return max(positions.get(x.location, 0) for x in (task.op, *(x.op for x in task.writes)))
 
-    tasks = runnable({task: position(task) for task in stitcher.tasks()})
+    copies = list(stitcher.tasks_by_copy())
+    # The program's own effects are all in one part. Every device runs the same order, so
+    # collectives may go back to their places.
+    on_main = ([task for task in tasks if not task.stream] for tasks in copies)
+    tasks = runnable({task: position(task) for tasks in copies for task in tasks}, *on_main)
     return Block(graph.parameters, tasks, tuple(map(stitcher.array, graph.results)))
 
 
@@ -37,11 +41,13 @@ class _Stitcher:
 
     def __init__(self) -> None:
         self._given: dict[Value, Value] = {}
-        self._tasks: list[tuple[Task, dict[Value, Value], Locations]] = []
+        self._copies: list[tuple[list[Task], dict[Value, Value], Locations]] = []
         self._done: dict[tuple[Task | Value, ...], dict[Value, Value]] = {}
 
     def add(self, block: Block, copy: Copy, locations: Locations) -> None:
         arrays = dict(zip(block.parameters, copy.parameters, strict=True))
+        tasks: list[Task] = []
+        self._copies.append((tasks, arrays, locations))
         writers = Counter(x for task in block.tasks for x in task.writes)
         # What has several writers, or is overwritten or returned, is better made for each copy.
         writers.update([*block.results, *(start for task in block.tasks for _, start in task.ties)])
@@ -61,7 +67,7 @@ class _Stitcher:
                 for x in task.writes:
                     if x not in arrays:
                         arrays[x] = Value(x.type, x.op and x.op.relocated(locations))
-                self._tasks.append((task, arrays, locations))
+                tasks.append(task)
         self._given.update(
             (whole, arrays.get(x, x)) for whole, x in zip(copy.results, block.results, strict=True)
         )
@@ -71,10 +77,10 @@ class _Stitcher:
             value = self._given[value]
         return value
 
-    def tasks(self) -> Iterable[Task]:
-        for task, arrays, locations in self._tasks:
-            own = {x: self.array(arrays[x]) for x in (*task.inputs, *task.writes) if x in arrays}
-            yield _relocated(task.renamed(own), locations)
+    def tasks_by_copy(self) -> Iterable[list[Task]]:
+        for tasks, arrays, locations in self._copies:
+            own = {x: self.array(array) for x, array in arrays.items()}
+            yield [_relocated(task.renamed(own), locations) for task in tasks]
 
 
 def _relocated(task: Task, locations: Locations) -> Task:

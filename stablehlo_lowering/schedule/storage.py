@@ -26,7 +26,7 @@ class _Occupancy:
 
 
 class Assignment:
-    """Calling it gives a value's storage. Only an input that is also an output is overwritten.
+    """The storage of each value, which a call gives. Only an input that is also an output changes.
 
     Before a task runs, each of its `seeds` (result, operand) needs a copy, as the result could not
     take over the operand's memory. At the end, so does each (value, destination) of `leftovers`.

@@ -33,7 +33,7 @@ class Tool:
     remedy: str
 
     def run(self, text: str, flags: Sequence[str], timeout: float) -> Outcome:
-        """Raises `subprocess.TimeoutExpired` after `timeout` seconds."""
+        """Runs the tool on the text. Raises `subprocess.TimeoutExpired` after so many seconds."""
         try:
             with tempfile.TemporaryDirectory(prefix="jax-npu-") as folder:
                 Path(folder, "kernel.mlir").write_text(text, "utf-8")

@@ -97,7 +97,7 @@ def _narrowed(graph: Graph, shared: set[Value]) -> Iterator[Value]:
 
 
 def _pass_on(op: Op, copies: set[_Use], uses: dict[Value, set[_Use]]) -> None:
-    """Each copy of an operation uses its operands."""
+    """Records that each copy of the operation uses its operands."""
     operands = fused_operands(op)
     if op.role is Role.ADDRESSING:
         viewed, *starts = operands

@@ -36,6 +36,7 @@ from stablehlo_lowering.passes.repeats.islands import Islands
 _SMALLEST_ISLAND = 12
 # Operations that need not be compiled again. Fewer take less time than one kernel does to compile.
 LEAST_SAVING = 1000
+_LEAST_SHARE = 1 / 3  # A cut may cost the odd launch, so it must shorten the compilation markedly.
 
 
 class Part(NamedTuple):
@@ -73,7 +74,8 @@ def split_into_parts(graph: Graph) -> list[Part]:
                 continue
             alike[form].append(copy)
     repeated = [copies for copies in alike.values() if len(copies) > 1]
-    if sum(len(copy.ops) for copies in repeated for copy in copies[1:]) < LEAST_SAVING:
+    saving = sum(len(copy.ops) for copies in repeated for copy in copies[1:])
+    if saving < LEAST_SAVING or saving < _LEAST_SHARE * len(graph.ops):
         return []
     rest = _rest(graph, [copy for copies in repeated for copy in copies], islands)
     return [Part(_graph_of(copies[0], islands), copies) for copies in (*repeated, [rest])]

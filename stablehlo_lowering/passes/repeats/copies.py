@@ -9,6 +9,7 @@ from stablehlo_lowering.ir import dtypes
 from stablehlo_lowering.ir.definitions import Role
 from stablehlo_lowering.ir.graph import Graph, Op, Value
 from stablehlo_lowering.passes.repeats.islands import PRODUCT, Islands
+from stablehlo_lowering.passes.rounding import may_skip_rounding
 
 # What is prepared for several islands is repeated in each, so that the passes still see
 # constants, masks and indices for what they are. These take too long, so fusion stores them too.
@@ -103,6 +104,9 @@ class _Outliner:
             x
         ):
             return False
+        # With one use in a part, it might not be rounded there. All users must see the same bits.
+        if may_skip_rounding(x) and op.name != "select":
+            return False
         if x.size <= _KEY_SIZE:
             return _is_constant(x)
         return op.name not in _COSTLY and not _is_cast_weight(x)
@@ -137,13 +141,13 @@ def _is_seed(constant: Value) -> bool:
 
 
 def _is_cast_weight(x: Value) -> bool:
-    """A product and its gradient read the same narrow copy of a weight, which is made once."""
+    """Whether it is a narrow copy of a weight, made once for a product and its gradient."""
     op = x.made_by("convert")
     return op is not None and op.operands[0].op is None and op.operands[0].bytes > x.bytes
 
 
 def _is_ready(operand: Value, product: Op, islands: Islands) -> bool:
-    """False for one that is prepared for several islands, as a quantised weight may be."""
+    """Whether a product sees how its operand is made, as it must if that is quantised."""
     while (op := operand.made_by("view", "reshape")) is not None:
         operand = op.operands[0]
     if operand.op is None or not islands.is_preparation(operand) or _is_cast_weight(operand):

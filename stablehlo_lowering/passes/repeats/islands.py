@@ -116,7 +116,7 @@ class Islands:
 
 
 def _contracts(product: Op) -> bool:
-    """An outer product does not. It may well be preparation, as a table of angles is."""
+    """Whether it sums. An outer product may well be preparation, as a table of angles is."""
     axes = product["dot_dimension_numbers"]["lhs_contracting_dimensions"]
     return math.prod(product.operands[0].shape[axis] for axis in axes) > 1
 
@@ -136,7 +136,7 @@ def _is_read_as_it_lies(x: Value, product: Op) -> bool:
 
 
 def _is_worth_storing(x: Value) -> bool:
-    """A user would rather look through a widening or a view, but for a transpose of heads."""
+    """Whether storing it loses nothing. Users look through widenings, and most views."""
     if op := x.made_by("view"):
         inverse = inverse_of(x) if op.operands[0].made_by(PRODUCT) else None
         return inverse is not None and len(inverse.runs) > 2

@@ -58,7 +58,8 @@ def fuse(graph: Graph, target: Target, copies: int = 1) -> Block:
             writes = tuple(x for x in op.results if x.size)
             tasks.append(Task(op, None, tuple(stored_operands(op)), writes, tuple(ties), blocks))
     results = tuple(_filled(base(x), base(x).op, tasks) for x in graph.results)
-    return Block(graph.parameters, runnable({x: i for i, x in enumerate(tasks)}), results)
+    turns = {task: turn for turn, task in enumerate(tasks)}
+    return Block(graph.parameters, runnable(turns, tasks), results)
 
 
 def _fusion(

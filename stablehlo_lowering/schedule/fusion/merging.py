@@ -112,7 +112,7 @@ class _Merger:
             self._merge(member, (x for value in largest_first for x in self._writers[value][:1]))
 
     def merge_readers_of_one_array(self) -> None:
-        """Saves reading the array twice. Pieces of one result count too, to save launches."""
+        """Merges members that read one array, to read it once, or write one, to save launches."""
         earlier: dict[Value, list[Member]] = defaultdict(list)
         for member in self._group_of:
             size = self._group_of[member].size
@@ -122,7 +122,7 @@ class _Merger:
                 earlier[value].append(member)
 
     def merge_tiny(self, copies: int) -> None:
-        """Saves launches."""
+        """Merges unrelated tiny groups, to save launches."""
         forms = {
             group: (group.size, *(x.kind for m in group.members for x in m.body.expressions))
             for group in self.groups

@@ -207,3 +207,40 @@ def test_a_part_is_with_the_vendors_compiler_before_the_rest_is_fused(fused, mon
     monkeypatch.setattr(KernelCompiler, "submit", record)
     program_of(training_step(), *transformer(4))
     assert fused_by_then[0] < len(fused)
+
+
+def test_a_narrow_factor_that_all_layers_share_is_rounded_for_each(fused):
+    def run(layers, x, a, b):
+        factor, results = a * b, []
+        for w in layers:
+            x = branch(h := x @ w["up"], x)
+            results.append(jnp.where(h < jnp.inf, 3, 0).astype(a.dtype) * factor)
+        return x, results
+
+    a, b = (normal(WIDTH, WIDTH, seed=n).astype(jnp.bfloat16) for n in (1, 2))
+    _, *results = run_on("npu", run, weights(5), normal(WIDTH, WIDTH), a, b)
+    for result in results:
+        np.testing.assert_array_equal(result, (a * b) * np.array(3, a.dtype))
+    assert most_copies(fused) > 1
+
+
+def test_layers_with_collectives_run_on_several_devices(fused):
+    def step(layers, x):
+        def loss(layers):
+            y = x
+            for w in layers:
+                y = normalised(y + jax.lax.pmean(jnp.tanh(y @ w["up"]) @ w["down"], "data"))
+            return jax.lax.pmean((y * x).mean(), "data")
+
+        return jax.grad(loss)(layers)
+
+    def run(platform):
+        mesh = jax.sharding.Mesh(jax.devices(platform)[:2], ("data",))
+        sharded = jax.shard_map(
+            step, mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P()
+        )
+        with jax.default_device(mesh.devices[0]):
+            return jax.tree.leaves(jax.jit(sharded)(weights(5), normal(16, WIDTH)))
+
+    np.testing.assert_allclose(run("npu"), run("cpu"), atol=1e-5)
+    assert most_copies(fused) > 1
