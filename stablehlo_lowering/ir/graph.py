@@ -7,6 +7,7 @@ is a table of rules and a call to `rewrite`. What a rule emits is offered to the
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 import math
 from collections import Counter
@@ -293,8 +294,8 @@ class Rules(dict[str | Role, Rule]):
         whole = Rules()
         for key in (*self, *others):
             role = DEFINITIONS[key].role if isinstance(key, str) and key in DEFINITIONS else None
-            first, second = self._for(key, role), others._for(key, role)
-            whole[key] = _either(first, second) if first and second else first or second
+            rules = self._for(key, role), others._for(key, role)
+            whole[key] = functools.reduce(_either, filter(None, rules))
         return whole
 
 

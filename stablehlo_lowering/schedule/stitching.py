@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 
 from stablehlo_lowering.ir.graph import Graph, Value
@@ -26,7 +26,8 @@ def stitch(graph: Graph, parts: Iterable[Part], blocks: Iterable[Block]) -> Bloc
 
     def position(task: Task) -> int:
         """Where the program has the last of the operations that give the task's results."""
-        return max(positions.get(x.location, 0) for x in (task.op, *(x.op for x in task.writes)))
+        makers = (task.op, *(x.op for x in task.writes if x.op))
+        return max(positions.get(op.location, 0) for op in makers)
 
     copies = list(stitcher.tasks_by_copy())
     # The program's own effects are all in one part. Every device runs the same order, so
@@ -42,7 +43,7 @@ class _Stitcher:
     def __init__(self) -> None:
         self._given: dict[Value, Value] = {}
         self._copies: list[tuple[list[Task], dict[Value, Value], Locations]] = []
-        self._done: dict[tuple[Task | Value, ...], dict[Value, Value]] = {}
+        self._done: dict[Hashable, dict[Value, Value]] = {}
 
     def add(self, block: Block, copy: Copy, locations: Locations) -> None:
         arrays = dict(zip(block.parameters, copy.parameters, strict=True))
