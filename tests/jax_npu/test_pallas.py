@@ -419,6 +419,24 @@ def test_a_product_accumulates_over_the_grid_on_the_cube(dtype, m, k, n):
     assert (total.launches, total.blocks) == (1, 4) and total.cube_cycles
 
 
+@pytest.mark.parametrize("height", [2, 16])
+def test_a_loop_before_a_product_reads_any_row_of_its_carry(height):
+    def kernel(x, out):
+        place = pl.program_id(0) % 2
+
+        def step(i, y):
+            row = lax.dynamic_index_in_dim(y, place)
+            column = lax.dynamic_index_in_dim(y[:, :height], place).T
+            y = jnp.clip(y + jnp.where(column > 0, row, column), -5, 5)
+            return jnp.clip(y + i, -5, 5).astype(y.dtype)
+
+        y = lax.fori_loop(0, pl.program_id(0), step, x[...])
+        out[...] = jnp.dot(y, jnp.eye(16, dtype=y.dtype), preferred_element_type=np.float32)
+
+    x, block = np.sign(normal(4 * height, 16)).astype(np.float16), rows(height, 16)
+    check(kernel, like(4 * height, 16), x, grid=(4,), in_specs=[block], out_specs=block)
+
+
 def test_products_of_awkward_shapes_and_batches():
     def kernel(a, b, out):
         out[...] = jnp.einsum("bkm,bkn->bmn", a[...], jnp.tanh(b[...]))

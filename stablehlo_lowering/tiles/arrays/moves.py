@@ -136,6 +136,11 @@ def copied(tiler: Tiler, x: TileArray) -> TileArray:
     return TileArray(lanes.map(Tile.recomputed), x.shape, axes)
 
 
+def reshuffled(tiler: Tiler, x: TileArray) -> TileArray:
+    """Copies `x` by a shuffle, through which Huawei's compiler cannot follow a slice."""
+    return _take(tiler, x, {axis: tiler.count(x.shape, axis) for axis in x.axes}, x.shape)
+
+
 def reshape(tiler: Tiler, x: TileArray, shape: Shape) -> TileArray:
     if not x.axes:
         return TileArray(x.lanes, shape)

@@ -37,7 +37,8 @@ class _Writer:
         stored = (buffers[op["buffer"]].element for op in accesses)
         alignment = aligned(1, *stored, *map(elementwise.storage, computed))
         self._revisited: set[int] = set()
-        if any(op.name == "product" for op in every):
+        self._has_products = any(op.name == "product" for op in every)
+        if self._has_products:
             # The cube reads past the end of a transposed factor with narrower rows.
             alignment = max(alignment, CUBE_SIDE)
             # Overlapping the cube's next trip of a loop with the vector cores' present one goes
@@ -125,7 +126,11 @@ class _Writer:
 
         # A carry that started as a slice would make Huawei's compiler pad whatever was sliced.
         results = self._k.loop(start, stop, trip, tiles(carries), step)
-        return list(map(TileArray.of, results, op.results))
+        arrays = list(map(TileArray.of, results, op.results))
+        if self._has_products and any(x.name == "lookup" for x in op.regions[0].walk()):
+            # Two vector cores would each carry half of the rows, though a trip may read any row.
+            return [moves.reshuffled(self._tiler, x) if x.axes else x for x in arrays]
+        return arrays
 
     def _sums(
         self, graph: Graph, op: Op, products: Sequence[Op], operands: Sequence[TileArray]
