@@ -11,7 +11,9 @@ import gc
 import threading
 from collections.abc import Iterator
 
-_OBJECTS_BETWEEN_COLLECTIONS = 200_000
+# Most compilations make fewer objects than this, and are then examined only once, at their end.
+_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
+_COLLECTIONS_BETWEEN_DEEPER_ONES = 2  # A graph that outlived one must not pile up for long.
 
 # The pace belongs to the whole process, so only one of the threads that compile sets it.
 _is_slowed = threading.Lock()
@@ -25,7 +27,7 @@ def collected_seldom() -> Iterator[None]:
     usual, *older = gc.get_threshold()
     try:
         if 0 < usual < _OBJECTS_BETWEEN_COLLECTIONS:  # 0 means that the user has stopped it.
-            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, *older)
+            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, _COLLECTIONS_BETWEEN_DEEPER_ONES)
         yield
     finally:
         gc.set_threshold(usual, *older)

@@ -14,7 +14,7 @@ def _thresholds_restored():
     gc.set_threshold(*before)
 
 
-@pytest.mark.parametrize(("usual", "is_slowed"), [(700, True), (0, False), (10**6, False)])
+@pytest.mark.parametrize(("usual", "is_slowed"), [(700, True), (0, False), (10**7, False)])
 def test_the_pace_returns_after_overlapping_compilations_that_fail(usual, is_slowed):
     gc.set_threshold(usual)
     with pytest.raises(KeyError), collected_seldom():
