@@ -189,7 +189,7 @@ class Terms:
         scores, other = sorted(operands, key=lambda y: not region.spans(y))
         if set(scores.labels) != set(region.scores.labels):
             raise UnknownFormError("its scores are split or repeated along other axes")
-        by = source(other, widenings=True) if x.name == DOT else str(reduction_of(x.op))
+        by = self._factor(other) if x.name == DOT else str(reduction_of(x.op))
         kept = region.key if region.key in x.labels else region.query
         return Reduction(kept, self.read(scores), by)
 
@@ -218,9 +218,15 @@ class Terms:
             return None
         if not queries.is_matrix or not keys.is_matrix:
             return None
-        return InnerProduct(
-            source(queries, widenings=True), source(keys, widenings=True), keys.width
-        )
+        return InnerProduct(self._factor(queries), self._factor(keys), keys.width)
+
+    def _factor(self, x: Labelled) -> Labelled:
+        """A product's operand under its views. One that repeats its rows or its columns stays as it
+        is, since the cube needs them all. The gradient of a plain sum is such an operand.
+        """
+        found, region = source(x, widenings=True), self.region
+        lost = set(x.labels).difference(found.labels)
+        return x if found.width != x.width or lost & {region.query, region.key} else found
 
     def _follows_a_product(self, x: Labelled, steps: int = _STEPS_FROM_A_PRODUCT) -> bool:
         """Whether it is arithmetic on a second product, such as the gradient of the weights."""

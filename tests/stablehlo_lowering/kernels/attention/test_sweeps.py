@@ -87,3 +87,11 @@ def causal_loss(q, k, v):
 def test_second_derivatives(function, remarks):
     check(function)
     assert remarks
+
+
+@pytest.mark.parametrize("summed", [None, 1, 3], ids=["all", "queries", "widths"])
+def test_a_cotangent_may_repeat_its_rows_or_its_columns(summed, remarks):
+    form = by_hand(lambda scores, _: jnp.tanh(scores))
+    check(jax.grad(lambda *xs: jnp.sin(form(*xs).sum(summed) / 100).sum(), (0, 1, 2)))
+    (remark,) = remarks
+    assert "fused as generated kernels" in remark
