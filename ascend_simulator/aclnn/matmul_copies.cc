@@ -7,7 +7,9 @@
 namespace ascend_simulator {
 namespace {
 
-// docs/simulator.md names the vendor's files that these limits come from.
+// The rules are those of CANN 9.1's matmul_util.cpp and matmul_v3_base_tiling.cpp. Their further
+// cases, for HF32, for tall float32 operands with short rows and for multiples of 16,384, are not
+// modelled.
 constexpr int64_t kLongestRow = 65535, kShortRow = 128;
 constexpr int64_t kDepthForManyCores = 15000, kDepthForOneCore = 27392;
 
@@ -24,6 +26,7 @@ struct Stored {
   }
 
   bool LoadsDirectly() const { return row < kShortRow ? row % 16 == 0 : row <= kLongestRow; }
+  // Closed code picks the routine for such rows, so they are assumed to be converted always.
   bool HasAwkwardHalves() const { return row % 128 != 0 && row != 192 && (row > 128 || row % 16); }
 
   bool is_transposed, is_strided;

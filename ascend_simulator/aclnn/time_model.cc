@@ -9,31 +9,34 @@
 namespace ascend_simulator {
 namespace {
 
-// docs/simulator.md gives the source of each figure.
+// docs/simulator.md says what the names of the sources stand for.
 
 // In a cycle, a cube core multiplies two 16 x 16 blocks of a 16-bit type; float32 takes four,
-// and int8 half.
-// No rate is published for HF32, so it is modelled as float32.
+// and int8 half (pto). No rate is published for HF32, so it is modelled as float32.
 constexpr int64_t kCubeSide = 16;
 constexpr int kFloat32Cycles = 4;
 
+// Fitted to bench, as is the `hypot` in ProductSeconds.
 constexpr double kStartSeconds = 5e-6;
 constexpr double kShareOfPeak = 0.75, kWeightGradientShareOfPeak = 0.55;
-constexpr int64_t kProductTileShort = 128, kProductTileLong = 256;
-constexpr double kTileLoadBytesPerSecond = 135.0 * (1 << 30);  // For one core.
+constexpr int64_t kProductTileShort = 128, kProductTileLong = 256;  // Assumed.
+constexpr double kTileLoadBytesPerSecond = 135.0 * (1 << 30);       // For one core (pto).
 
 constexpr int64_t kLongSequence = 1024;
 
+// The operator's tiling source says when it cuts rows into two or three planes. For groups it has
+// two such routines, and under determinism takes the second. That they are as fast is assumed.
 constexpr int kIntegerPlanes = 3;
-constexpr double kPlaneSeconds = 3e-6;
+constexpr double kPlaneSeconds = 3e-6;  // Assumed.
 
 // Measured on a 910B2, and scaled to other chips.
 constexpr const Chip& kMeasuredChip = *FindChip("Ascend910B2");
-constexpr double kConversionSecondsPerElement = 4.2e-12;
+constexpr double kConversionSecondsPerElement = 4.2e-12;  // Fitted to bench's convolutions.
+// Fitted to pto and bench.
 constexpr double kAttentionStartSeconds = 45e-6;
 constexpr double kSecondsPerScore = 3.5e-12;  // Forward, in 16 bits, with heads of 128.
 constexpr double kMeasuredHeadSize = 128;
-constexpr double kFloat32AttentionFactor = 2.2;
+constexpr double kFloat32AttentionFactor = 2.2;  // Assumed: a plain float32 product's rate.
 
 double CyclesPerSecond(const Chip& chip) { return chip.cube_cores * chip.clock_hz; }
 
@@ -71,7 +74,10 @@ double MeanKeysVisited(const AttentionSizes& sizes) {
 }
 
 // The cost of a score, relative to the measured case. Its products grow with the head, but the
-// float32 scores and partial results that must leave the cube hardly shrink with it.
+// float32 scores and partial results that must leave the cube hardly shrink with it. Forward,
+// and from heads of 128 up, that is bench's. For smaller heads it is assumed, since pto limits
+// those stores to 70 GiB/s a core. So is the gradient's five products for two: we found no
+// published time.
 double RelativeScoreCost(const AttentionSizes& sizes, bool backward) {
   const double head = RoundUp(sizes.head_size, kCubeSide) / kMeasuredHeadSize;
   const double type_factor = sizes.element_bytes == 4 ? kFloat32AttentionFactor : 1;
@@ -80,7 +86,8 @@ double RelativeScoreCost(const AttentionSizes& sizes, bool backward) {
   return std::max(products, bytes_leaving_the_cube / 5);
 }
 
-// To add up in a fixed order, such a gradient gives each key head wholly to one vector core.
+// To add up in a fixed order, such a gradient gives each key head wholly to one vector core
+// (flash_attention_score_grad_tiling_s1s2_bn2.cpp).
 bool SharesOutOnlyKeyHeads(const AttentionSizes& s) {
   const bool is_short = std::max(s.queries, s.keys) < kLongSequence;
   return s.deterministic && s.value_size == s.head_size && (s.element_bytes == 4 || is_short);
@@ -112,18 +119,19 @@ CubeKernel WeightQuantKernel(const WeightQuantSizes& s) {
   const double least_cycles = std::min(planes.useful_cycles, widened.useful_cycles);
   return {least_cycles, [=](const Chip& chip, double memory_seconds) {
             if (MultipliesIntegers(s)) return kPlaneSeconds + planes.seconds(chip, memory_seconds);
-            // The vector cores hand the widened weights to the cube through L2.
+            // Assumed: the vector cores hand the widened weights to the cube through L2.
             const double weights = 1.0 * s.k * s.n, stored = weights / (s.is_int4 ? 2 : 1);
             const double handing = L2Seconds(chip, {stored + 2 * weights, 2 * weights});
             return widened.seconds(chip, std::max(memory_seconds, handing));
           }};
 }
 
-// A group ends, on average, half way through a tile.
+// A group ends, on average, half way through a tile. This fits bench.
 int64_t ModelledGroupSize(int64_t rows, int64_t groups) {
   return CeilDivide(rows, groups) + kProductTileShort / 2;
 }
 
+// Assumed: a product for each tap. The input's gradient also visits inputs that a stride skips.
 CubeKernel ConvolutionKernel(const ConvolutionSizes& s, bool computes_weight) {
   // Narrow groups are merged until they fill the cube's blocks.
   const int64_t merged =
@@ -155,6 +163,9 @@ CubeKernel AttentionKernel(const AttentionSizes& sizes, bool backward) {
           }};
 }
 
+// By the operators' sources, the library converts a convolution's three tensors, any strided tensor
+// but a transposed matrix, and those that matmul_copies.cc names. It converts attention's if the
+// head size is no multiple of 16, or if positions lie over 65,535 elements apart.
 double ConversionSeconds(const Chip& chip, int64_t elements, int element_bytes, ConvertedBy kind) {
   const double bytes = 1.0 * elements * element_bytes;
   const double shuffling =

@@ -1,4 +1,5 @@
-// The published figures of each chip that can be simulated.
+// The published figures of each chip that can be simulated. They are from CANN's platform files,
+// but for the memory's peak rate, which is from MindSpore AKG's roofline table.
 
 #ifndef ASCEND_SIMULATOR_CORE_CHIP_H_
 #define ASCEND_SIMULATOR_CORE_CHIP_H_
@@ -23,7 +24,8 @@ inline constexpr std::size_t kOnChipBytes = kL1Bytes + 2 * kL0Bytes + kL0CBytes;
 enum CoreIndex { kFirstVectorCore, kSecondVectorCore, kCubeCore, kCoresInBlock };
 inline constexpr const char* kCoreNames[] = {"vector core 0", "vector core 1", "the cube core"};
 
-// What a launch is assumed to cost: the least that the vendor has measured for any kernel.
+// What a launch is assumed to cost: the least that the vendor has measured for any kernel in
+// hicann/cann-bench.
 inline constexpr double kLaunchSeconds = 3e-6;
 
 struct Chip {

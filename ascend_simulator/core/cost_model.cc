@@ -8,28 +8,36 @@
 namespace ascend_simulator {
 namespace {
 
-// docs/simulator.md says which of these figures the vendor publishes, and which are assumed.
 constexpr double kGiB = 1 << 30;
-constexpr double kLoadBytesPerSecond = 101 * kGiB;  // For one core.
+
+// docs/simulator.md says what the names of the sources stand for. These figures are pto's.
+constexpr double kLoadBytesPerSecond = 101 * kGiB;  // For one core, in whole 32-byte blocks.
 constexpr double kStoreBytesPerSecond = 188 * kGiB;
-constexpr double kMatrixLoadBytesPerSecond = 135 * kGiB;
+constexpr double kMatrixLoadBytesPerSecond = 135 * kGiB;  // Into L1.
 constexpr double kMatrixFillBytesPerSecond = 32 * kGiB;
-constexpr double kLeftStageBytesPerSecond = 441 * kGiB;
-constexpr double kRightStageBytesPerSecond = 220.5 * kGiB;
-constexpr double kProductStoreBytesPerSecond = 70 * kGiB;
+constexpr double kLeftStageBytesPerSecond = 441 * kGiB;     // From L1 to L0A.
+constexpr double kRightStageBytesPerSecond = 220.5 * kGiB;  // From L1 to L0B.
+constexpr double kProductStoreBytesPerSecond = 70 * kGiB;   // From L0C.
+// A product then takes a cycle for each 16 x 16 results and 32 bytes of depth, or two in float32.
 constexpr int kProductStartCycles = 6;
 constexpr int kCubeSide = 16;
-constexpr double kLatencySeconds =
-    120e-9;  // Of a transfer, a scalar miss, or a flag between cores.
-constexpr std::int64_t kScalarLineBytes = 64;
 constexpr int kBlocksPerRepeat = 8;
-constexpr int kStartAndDrainCycles = 32;
 constexpr int kRowReductionCycles = 7;
-constexpr int kCompressCycles = 14;  // For a repeat.
-constexpr double kSortCyclesPerElement = 3.6;
+constexpr int kCompressCycles = 14;                    // For a repeat.
 constexpr double kMergeCyclesPerElement = 78.0 / 128;  // In each round of four-way merges.
-constexpr int kSortInstructions = 4;                   // Beside one for each round.
-constexpr int kScalarOperationsPerElement = 4;         // Load, operate, store, and loop.
+constexpr int kStartAndDrainCycles = 32;               // The middle of pto's 20 to 45.
+
+// The start of a vector core's transfer, from pto's fit of 247 GiB/s, halved at 30 KB. It is
+// assumed for the cube's transfers too, for a scalar miss, and for a flag between cores.
+constexpr double kLatencySeconds = 120e-9;
+// Fitted to pto's measured sort of 4,800 rows of 1,024 on an A3.
+constexpr double kSortCyclesPerElement = 3.6;
+
+// These are assumed. So is that a scalar instruction takes a cycle, and that the cube moves a short
+// run no faster than one of kBurstOverheadBytes.
+constexpr std::int64_t kScalarLineBytes = 64;   // Leaving an array's last line is a scalar miss.
+constexpr int kSortInstructions = 4;            // Beside one for each round.
+constexpr int kScalarOperationsPerElement = 4;  // Load, operate, store, and loop.
 
 // The blocks that a window takes up, where every row has its own.
 std::int64_t Blocks(const Layout& layout) {
@@ -51,6 +59,8 @@ std::int64_t Bursts(const Layout& layout) {
 
 std::uintptr_t AddressOf(const std::byte* data) { return reinterpret_cast<std::uintptr_t>(data); }
 
+// The figures for arithmetic, select and copy are pto's. Those for compare, cast, transpose and
+// gather are assumed.
 int CyclesPerRepeat(const Routine& routine, const View* views) {
   if (routine.kind == Kind::kCopy || routine.kind == Kind::kBroadcast) return 1;
   if (routine.kind == Kind::kGather) return 2 + kBlocksPerRepeat;

@@ -5,10 +5,12 @@
 namespace ascend_simulator {
 namespace {
 
-// docs/simulator.md gives the source of each figure.
+// docs/simulator.md says what the names of the sources stand for.
+// Fitted to bench, whose matrix-vector products reach 1.13 to 1.25 TB/s on a 910B2.
 constexpr double kSustainedShareOfPeak = 2.0 / 3;
-constexpr double kShareOfL2ForWrites = 1.0 / 3;
-constexpr double kL2ReadBytesPerCycle = 110;  // For each cube core.
+constexpr double kShareOfL2ForWrites = 1.0 / 3;  // Fitted to bench's elementwise kernels.
+// For each cube core. The numbers are the platform files', and their unit is assumed.
+constexpr double kL2ReadBytesPerCycle = 110;
 constexpr double kL2WriteBytesPerCycle = 86;
 
 double L2Bytes(const Chip& chip) { return chip.l2_mib * double{1 << 20}; }
@@ -21,11 +23,13 @@ double BytesBeyondL2(const Chip& chip, const Traffic& traffic) {
 
 }  // namespace
 
+// Assumed: each byte's first read misses, and of later ones the share that L2 cannot hold.
 double MissedBytes(const Chip& chip, double read, double size) {
   if (read <= size) return read;
   return size + (read - size) * std::max(0.0, 1 - L2Bytes(chip) / size);
 }
 
+// Assumed: writing a place again stays in L2, if the array fits the share for writes.
 double RewrittenBytes(const Chip& chip, double written, double size) {
   return size <= kShareOfL2ForWrites * L2Bytes(chip) ? std::max(0.0, written - size) : 0;
 }

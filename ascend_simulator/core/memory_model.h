@@ -8,6 +8,7 @@
 namespace ascend_simulator {
 
 // Starting a burst, a contiguous run of device memory, takes as long as moving this many bytes.
+// Fitted to the transposes in hicann/cann-bench.
 inline constexpr double kBurstOverheadBytes = 192;
 
 struct Traffic {

@@ -13,11 +13,13 @@ struct Link {
   double bytes_per_second;
 };
 
-// docs/simulator.md gives the source of each figure.
+// The rates are those by which HCCL chooses its algorithms, for PCIe 4.0 and for one HCCS link. The
+// start of a copy is assumed.
 constexpr Link kHostLink{10e-6, 27.2e9};
 constexpr Link kCardLink{10e-6, 18.3 * (1 << 30)};
+// HCCL applies this latency to each step between servers. Once within a server is assumed.
 constexpr Link kCollectiveLink{60e-6, kCardLink.bytes_per_second};
-constexpr std::uint64_t kMemsetBlockBytes = 64 << 20;
+constexpr std::uint64_t kMemsetBlockBytes = 64 << 20;  // As in CANN's `MemSetAsync`.
 
 Counters OneLaunch(std::uint64_t read, std::uint64_t written) {
   Counters work;
@@ -33,6 +35,7 @@ Counters OverLink(const Link& link, std::uint64_t bytes, Counters work) {
   return work;
 }
 
+// Assumed: a launch, and its time in memory.
 Counters WithinDevice(const Chip& chip, std::uint64_t bytes) {
   const Traffic traffic = Traffic::Streamed(bytes, bytes);
   Counters work = OneLaunch(bytes, bytes);
