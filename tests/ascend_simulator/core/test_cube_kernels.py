@@ -1,11 +1,11 @@
 """Cube and mixed kernels, from their text through Huawei's compiler, against float64 NumPy."""
 
-import dataclasses
 import functools
 import re
 from pathlib import Path
 
 import ml_dtypes
+import msgspec
 import numpy as np
 import pytest
 from kernel_launcher import CannError, launch_compiled
@@ -31,7 +31,7 @@ def lowered(name):
 
 def run(name, *arguments, blocks=3, checking=True, damage=lambda final_ir: final_ir):
     kernel = lowered(name)
-    kernel = dataclasses.replace(kernel, binary=assemble(damage(kernel.binary.decode())))
+    kernel = msgspec.structs.replace(kernel, binary=assemble(damage(kernel.binary.decode())))
     arguments = [np.int64(x) if isinstance(x, int) else x for x in arguments]
     launch_compiled(kernel, *arguments, blocks=blocks, checking=checking)
 
