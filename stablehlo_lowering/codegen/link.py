@@ -143,7 +143,9 @@ class _Linker:
             if isinstance(part, tuple):
                 return tuple(map(moved, part))
             if isinstance(part, Struct):
-                return type(part)(*map(moved, structs.astuple(part)))
+                fields = structs.asdict(part)
+                fields.pop("groups", None)  # They hold no address, and may list many devices.
+                return structs.replace(part, **{name: moved(x) for name, x in fields.items()})
             return part
 
         return structs.replace(moved(op["step"]), label=label_of(work))

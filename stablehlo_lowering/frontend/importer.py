@@ -150,6 +150,13 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
+def _as_tuples(array: np.ndarray) -> Any:
+    """Takes whole rows at a time, since each collective lists every device of a cluster."""
+    if array.ndim > 1:
+        return tuple(map(_as_tuples, array))
+    return tuple(array.tolist()) if array.ndim else array.tolist()
+
+
 def python_value(attribute: ir.Attribute) -> Any:
     """Numbers, strings, enum names, tuples and `Attributes`; anything else as its text."""
     if isinstance(attribute, ir.DenseI64ArrayAttr | ir.DenseBoolArrayAttr):
@@ -164,9 +171,7 @@ def python_value(attribute: ir.Attribute) -> Any:
         entries = (attribute[i] for i in range(len(attribute)))
         return Attributes((entry.name, python_value(entry.attr)) for entry in entries)
     if isinstance(attribute, ir.DenseElementsAttr):
-        return _frozen(
-            np.broadcast_to(_dense(attribute), _array_type(attribute.type).shape).tolist()
-        )
+        return _as_tuples(np.broadcast_to(_dense(attribute), _array_type(attribute.type).shape))
     text = str(attribute)
     for prefix, kind in _STRUCTURES.items():
         if text.startswith(prefix):

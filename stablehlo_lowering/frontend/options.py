@@ -23,7 +23,7 @@ def check_options(options: xla_client.CompileOptions) -> None:
     """
     if not options.env_option_overrides:
         return
-    trial, client = xla_client.CompileOptions(), cpu_client(1)
+    trial, client = xla_client.CompileOptions(), cpu_client()
     trial.env_option_overrides = [*options.env_option_overrides, (_END_OF_OPTIONS, True)]
     try:
         client.compile_and_load(

@@ -100,17 +100,17 @@ def _restore(op: ir.Operation) -> None:
 
 
 @functools.cache
-def cpu_client(devices: int) -> xla_client.Client:
+def cpu_client() -> xla_client.Client:
     """A client that JAX's table of back ends never sees, so JAX_PLATFORMS does not matter."""
-    return xla_client.make_cpu_client(num_devices=devices)
+    return xla_client.make_cpu_client(num_devices=1)
 
 
 def _compile(module: ir.Module, passes: Sequence[str], options: xla_client.CompileOptions) -> bytes:
     options = xla_client.CompileOptions.ParseFromString(
         options.SerializeAsString() + _SHARDINGS_AS_TABLES
     )
-    client = cpu_client(options.num_partitions)
-    assignment = np.arange(options.num_partitions)[None]
+    # One device stands for all, as nothing runs. A client has at most 2,048, with threads for each.
+    client, assignment = cpu_client(), np.zeros((1, options.num_partitions), int)
     options.device_assignment = xla_client.DeviceAssignment.create(assignment)
     # Ask for replica groups as tables: the mesh form loses its device order on the way back.
     options.env_option_overrides = [("xla_enable_rgv3_materialization", False)]

@@ -52,14 +52,17 @@ class Peers:
         if given == wanted:
             return stack
         # Groups may need different orders, so each device looks up its own.
-        orders = np.zeros((self._partitions, self.size), np.int32)
+        orders: dict[tuple[int, ...], int] = {}  # Each with its row in the table.
+        rows = np.zeros(self._partitions, np.int32)
         for old, new in zip(given, wanted, strict=True):
             position = {member: at for at, member in enumerate(old)}
-            orders[list(new)] = [position[member] for member in new]
-        if (orders == orders[0]).all():
-            return _pieces(stack, constant(orders[0]))
-        own = ops.reshape(ops.convert(ops.partition_id(), orders.dtype), (1,))
-        return _pieces(stack, ops.reshape(_pieces(constant(orders), own), (self.size,)))
+            rows[list(new)] = orders.setdefault(tuple(position[x] for x in new), len(orders))
+        table = np.array(list(orders), np.int32)
+        if len(table) == 1:
+            return _pieces(stack, constant(table[0]))
+        own = ops.reshape(ops.convert(ops.partition_id(), table.dtype), (1,))
+        order = _pieces(constant(table), _pieces(constant(rows), own))
+        return _pieces(stack, ops.reshape(order, (self.size,)))
 
 
 def _pieces(stack: Value, indices: Value) -> Value:
