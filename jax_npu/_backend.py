@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import functools
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -31,38 +32,44 @@ def _register() -> None:
     # Cards become the default, and must work. Simulated devices wait to be asked for.
     uses_cann, _ = _runtime.choose()
     is_default = uses_cann and not _cann.cards_are_hidden()
-    _jax_internals.register_backend(_make_client, is_default=is_default)
+    _jax_internals.register_backend(_make_client, _make_topology, is_default=is_default)
 
 
 def _make_client() -> Any:
     with reliance_on_jax():
         from jax_npu._jax_internals import extension
 
-    runtime = _start_plugin()
+    runtime = _runtime.start()
+    _load_plugin()
     options = {"version": runtime.version, "simulated": int(runtime.cann is None)}
     return extension.make_client(options)
+
+
+def _make_topology(name: str, **options: Any) -> Any:
+    return _load_plugin()(name, **options)
 
 
 @functools.cache
 def start_compiler() -> Compiler:
     from jax_npu._compilation import Compiler
 
-    return Compiler(_runtime.start())
+    return Compiler()
 
 
 @functools.cache
-def _start_plugin() -> _runtime.Runtime:
-    from jax_npu._jax_internals import extension
-
-    runtime, compiler = _runtime.start(), start_compiler()
+def _load_plugin() -> Callable[..., Any]:
+    """Opens no device. Returns the function that makes a topology of a name."""
     with reliance_on_jax():
+        from jax_npu._jax_internals import extension
+
+        compiler = start_compiler()
         extension.extend_jax(compiler.find)
     _plugin.install_compiler(compiler)
-    extension.load_plugin(_plugin.__file__)
+    make_topology = extension.load_plugin(_plugin.__file__)
     atexit.register(_plugin.close)
     atexit.register(compiler.cancel)
     atexit.register(_flush_callbacks)
-    return runtime
+    return make_topology
 
 
 def _flush_callbacks() -> None:

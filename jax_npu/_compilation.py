@@ -11,11 +11,12 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from jaxlib import xla_client
 
+from jax_npu import _runtime
 from jax_npu._garbage import collected_seldom
 from jax_npu._jax_internals import waiting
 from jax_npu._progress import progress_shown
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from jax_npu._runtime import Runtime
     from stablehlo_lowering.program import HostCallback, Program
     from stablehlo_lowering.target import Target
+    from stablehlo_lowering.target.topology import Seat
     from stablehlo_lowering.toolchain import KernelCompiler
 
 # PJRT's error codes.
@@ -41,12 +43,14 @@ class _CallbackError(Exception):
 class Compilation:
     """A program for particular devices. The plugin reads these attributes, and owns this object."""
 
-    def __init__(self, program: Program, options: bytes, origin: str, fingerprint: str) -> None:
+    def __init__(self, program: Program, options: bytes, runtime: Runtime, number: int) -> None:
         self.program = program
         self.options = options
-        self.fingerprint = fingerprint
+        self.runtime = runtime
+        # Equal programs may have different callbacks, so no two share a fingerprint.
+        self.serial_number = number
+        self.fingerprint = f"npu-{number}"
         self.callbacks: Sequence[Callable[..., Any]] = ()
-        self._origin = origin
         assignment = _device_assignment(options)
         self.device_assignment = assignment.serialize()
         self.device_ids = _device_ids(assignment)
@@ -71,7 +75,7 @@ class Compilation:
     def serialize(self) -> bytes:
         from stablehlo_lowering.program.serialization import serialize
 
-        return serialize(self.program, self.options, self._origin)
+        return serialize(self.program, self.options, self.runtime.origin)
 
     def run_callback(self, step: HostCallback, operands: Sequence[bytes]) -> list[bytes]:
         if step.index >= len(self.callbacks):
@@ -88,35 +92,47 @@ class Compilation:
         return [b"" if result is None else np.asarray(result).tobytes() for result in results]
 
 
+class Outline(NamedTuple):
+    """What JAX is told of a topology. `processes` has the process of each device."""
+
+    soc: str
+    version: str
+    processes: list[int]
+
+
 class Compiler:
     """Serves PJRT's compile calls. The compiler proper is imported only by the first of them."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self._origin = f"{runtime.build}, for {runtime.soc}"
+    def __init__(self) -> None:
         self._lock = threading.Lock()
+        self._kernel_compilers: dict[str, KernelCompiler] = {}  # By chip.
         self._compiling_threads: set[int] = set()
         self._serial_numbers = itertools.count()
-        self._loaded: weakref.WeakValueDictionary[str, Compilation] = weakref.WeakValueDictionary()
+        self._alive: weakref.WeakValueDictionary[int, Compilation] = weakref.WeakValueDictionary()
 
     def compile(
-        self, code: bytes, options: bytes, homes: Sequence[tuple[int, int]] = ()
+        self, code: bytes, options: bytes, homes: Sequence[tuple[int, int]] = ((0, 0),)
     ) -> Compilation:
         """`homes` has the host and the process of each device of the job."""
-        import stablehlo_lowering
+        from stablehlo_lowering.target.topology import seats_of
 
-        runtime, target = self._runtime, self._target(options, homes)
-        with self._lock:
-            kernel_compiler = self.kernel_compiler
-        self._compiling_threads.add(threading.get_ident())
-        try:
-            with progress_shown(kernel_compiler), collected_seldom():
-                program = stablehlo_lowering.compile_module(
-                    code, options, target, kernel_compiler, runtime.settings.dump_dir
-                )
-        finally:
-            self._compiling_threads.discard(threading.get_ident())
-        return self._load(program, options)
+        seats = seats_of(homes, self._runtime.target().chip.links)
+        return self._load(self._compile(code, options, self._runtime, seats), options)
+
+    def outline(self, name: str) -> Outline:
+        from stablehlo_lowering.target.topology import Topology
+
+        soc, seats = Topology.named(name)
+        # If this were a client's version, JAX would ask that client to compile for the topology.
+        version = f"{_runtime.describe(soc).version}, for {name}"
+        return Outline(soc, version, [seat.process for seat in seats])
+
+    def compile_for_topology(self, code: bytes, options: bytes, name: str) -> Compilation:
+        from stablehlo_lowering.target.topology import Topology
+
+        soc, seats = Topology.named(name)
+        runtime = _runtime.describe(soc)
+        return self._register(self._compile(code, options, runtime, seats), options, runtime)
 
     def cancel(self) -> None:
         """Stops, at exit, the compilations that Ctrl-C has left running on jaxlib's threads."""
@@ -127,21 +143,14 @@ class Compiler:
     def deserialize(self, data: bytes, options: bytes) -> Compilation:
         from stablehlo_lowering.program.serialization import deserialize
 
-        program, stored_options = deserialize(data, self._origin)
+        program, stored_options = deserialize(data, self._runtime.origin)
         return self._load(program, options or stored_options)
 
-    def find(self, executable: xla_client.LoadedExecutable) -> Compilation:
-        """The compilation behind one of JAX's executables."""
-        return self._loaded[executable.fingerprint.decode()]
-
-    @functools.cached_property
-    def kernel_compiler(self) -> KernelCompiler:
-        from stablehlo_lowering.toolchain import KernelCompiler
-
-        runtime = self._runtime
-        return KernelCompiler(
-            runtime.compiler_target, runtime.last_step(), runtime.settings.cache_dir
-        )
+    def find(self, executable: Any) -> Compilation:
+        """The compilation behind one of JAX's executables, for devices or for a topology."""
+        if isinstance(executable, xla_client.LoadedExecutable):
+            return self._alive[int(executable.fingerprint.removeprefix(b"npu-"))]
+        return self._alive[executable.cost_analysis()["serial number"]]
 
     @staticmethod
     def explain(error: BaseException) -> tuple[int, bytes]:
@@ -149,10 +158,12 @@ class Compiler:
         from stablehlo_lowering import toolchain
         from stablehlo_lowering.ir import errors
         from stablehlo_lowering.program import serialization
+        from stablehlo_lowering.target import topology
 
         codes: dict[type[BaseException], int] = {
             errors.UnsupportedError: _UNIMPLEMENTED,
             errors.OptionError: _INVALID_ARGUMENT,
+            topology.TopologyError: _INVALID_ARGUMENT,
             errors.LimitError: _RESOURCE_EXHAUSTED,
             MemoryError: _RESOURCE_EXHAUSTED,
             serialization.FormatError: _INVALID_ARGUMENT,
@@ -169,21 +180,56 @@ class Compiler:
             message = str(error) or type(error).__name__
         return code or _INTERNAL, message.encode(errors="backslashreplace")
 
-    def _target(self, options: bytes, homes: Sequence[tuple[int, int]]) -> Target:
-        from stablehlo_lowering.target import Seat
+    @functools.cached_property
+    def _runtime(self) -> Runtime:
+        """That of this machine's devices. A topology does without it."""
+        return _runtime.start()
 
-        ids = _device_ids(_device_assignment(options)) if len(set(homes)) > 1 else ()
-        seats = tuple(Seat(*homes[device], device) for device in ids)
-        deterministic = self._runtime.settings.deterministic
-        return dataclasses.replace(self._runtime.target(), seats=seats, deterministic=deterministic)
+    def _compile(
+        self, code: bytes, options: bytes, runtime: Runtime, seats: Sequence[Seat]
+    ) -> Program:
+        import stablehlo_lowering
+
+        target, kernel_compiler = _target(options, runtime, seats), self._kernel_compiler(runtime)
+        self._compiling_threads.add(threading.get_ident())
+        try:
+            with progress_shown(kernel_compiler), collected_seldom():
+                return stablehlo_lowering.compile_module(
+                    code, options, target, kernel_compiler, runtime.settings.dump_dir
+                )
+        finally:
+            self._compiling_threads.discard(threading.get_ident())
+
+    def _kernel_compiler(self, runtime: Runtime) -> KernelCompiler:
+        from stablehlo_lowering.toolchain import KernelCompiler
+
+        with self._lock:
+            if runtime.soc not in self._kernel_compilers:
+                self._kernel_compilers[runtime.soc] = KernelCompiler(
+                    runtime.compiler_target, runtime.last_step(), runtime.settings.cache_dir
+                )
+            return self._kernel_compilers[runtime.soc]
 
     def _load(self, program: Program, options: bytes) -> Compilation:
         waiting.watch_reads()  # Not earlier: other platforms would pay for it.
-        # Equal programs may have different callbacks, so no two share a fingerprint.
-        fingerprint = f"npu-{next(self._serial_numbers)}"
-        compilation = Compilation(program, options, self._origin, fingerprint)
-        self._loaded[fingerprint] = compilation
+        return self._register(program, options, self._runtime)
+
+    def _register(self, program: Program, options: bytes, runtime: Runtime) -> Compilation:
+        compilation = Compilation(program, options, runtime, next(self._serial_numbers))
+        self._alive[compilation.serial_number] = compilation
         return compilation
+
+
+def _target(options: bytes, runtime: Runtime, seats: Sequence[Seat]) -> Target:
+    """`seats` has every device of the job. The target has those of the program's partitions."""
+    ids = _device_ids(_device_assignment(options))
+    taken = tuple(seats[device] for device in ids if device < len(seats))  # Loading refuses others.
+    is_spread = len({(seat.process, seat.server) for seat in taken}) > 1
+    return dataclasses.replace(
+        runtime.target(),
+        seats=taken if is_spread else (),
+        deterministic=runtime.settings.deterministic,
+    )
 
 
 def _device_assignment(options: bytes) -> xla_client.DeviceAssignment:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import jax
 
 from jax_npu._backend import start_compiler
+from jax_npu._jax_internals.executables import platform_of
 from stablehlo_lowering.program.cost import Cost, Row
 
 _MOST_ROWS = 30
@@ -74,16 +75,14 @@ def estimate(compiled: jax.stages.Compiled) -> Estimate:
             "estimate takes what jax.jit(f).lower(...).compile() gives,"
             f" not a {type(compiled).__name__}"
         )
-    executable = compiled.runtime_executable()
-    assert executable is not None
-    if (platform := executable.client.platform) != "npu":
+    if (platform := platform_of(compiled._executable)) != "npu":
         raise ValueError(
             f"estimate takes a program compiled for the npu, but this one is for the {platform};"
             ' place its arguments on jax.devices("npu"), or set JAX_PLATFORMS=npu'
         )
-    cost, memory = start_compiler().find(executable).program.cost, compiled.memory_analysis()
+    compilation = start_compiler().find(compiled.runtime_executable())
+    cost, memory = compilation.program.cost, compiled.memory_analysis()
     assert memory is not None
-    device = executable.local_devices()[0]
     given = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     return Estimate(
         seconds=sum(row.seconds for row in cost.rows),
@@ -92,8 +91,8 @@ def estimate(compiled: jax.stages.Compiled) -> Estimate:
         peak_bytes=given + memory.temp_size_in_bytes,
         exposed_seconds=sum(x.seconds for x in cost.rows if x.bound in ("links", "host link")),
         hidden_seconds=sum(row.hidden_seconds for row in cost.rows),
-        _chip=device.device_kind.removesuffix(" (simulated)"),
-        _capacity=device.memory_stats()["bytes_limit"],
+        _chip=compilation.runtime.soc,
+        _capacity=compilation.runtime.memory_limit,
         _cost=cost,
     )
 

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Runtime:
-    """A started runtime. `cann` is None for the simulator, and `memory_limit` is in bytes."""
+    """What programs are compiled for. `cann` is None for the simulator; the limit is in bytes."""
 
     settings: Settings
     cann: _cann.Installation | None
@@ -46,6 +46,11 @@ class Runtime:
             for source in sorted((root / package).rglob("*.py")):
                 digest.update(source.read_bytes())
         return f"jax-npu {__version__} ({digest.hexdigest()[:12]}) on {host}"
+
+    @property
+    def origin(self) -> str:
+        """A serialised program loads only where this is the same."""
+        return f"{self.build}, for {self.soc}"
 
     @property
     def version(self) -> str:
@@ -94,11 +99,30 @@ def choose() -> tuple[bool, str]:
 @functools.cache
 def start() -> Runtime:
     """ACL starts once in a process, so later changes to the environment have no effect."""
+    settings = _read_settings()
+    uses_cann, reason = choose()
+    return _start_cann(settings, reason) if uses_cann else _start_simulator(settings)
+
+
+@functools.cache
+def describe(soc: str) -> Runtime:
+    """What `start` would give if this machine's devices were of that chip. It opens nothing."""
+    from stablehlo_lowering.target.chips import CHIPS
+
+    settings, chip = _read_settings(), CHIPS[soc]
+    uses_cann, _ = choose()
+    cann = _cann.find_installation() if uses_cann else None
+    share = int(settings.memory_share * chip.memory_bytes)
+    return Runtime(
+        settings, cann, soc, chip.vector_cores, min(share, settings.memory_limit or share)
+    )
+
+
+def _read_settings() -> Settings:
     settings = Settings.from_environment()
     if settings.dump_dir:
         _require_writable("JAX_NPU_DUMP_DIR", settings.dump_dir)
-    uses_cann, reason = choose()
-    return _start_cann(settings, reason) if uses_cann else _start_simulator(settings)
+    return settings
 
 
 def _require_writable(variable: str, folder: Path) -> None:

@@ -79,7 +79,8 @@ def compile_module(
 
     # Decide when each task runs, and where its arrays lie.
     interface = Interface.of(graph, source)
-    room = interface.room(target) - workspace_bytes(block, target)
+    workspace = workspace_bytes(block, target)
+    room = interface.room(target) - workspace
     block = dump.stage("ordered", order(block, interface.aliases))
     block = dump.stage("rematerialised", rematerialise(block, target, room))
     block = dump.stage("hidden", hide_latency(block, interface.aliases, target, room))
@@ -104,6 +105,7 @@ def compile_module(
         constants=constants,
         arena_size=arena.size,
         host_arena_size=host_arena.size,
+        expected_library_workspace_size=workspace,
         host_arguments=interface.host_arguments,
         host_results=interface.host_results,
         donated=source.donated,

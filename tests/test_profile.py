@@ -24,10 +24,11 @@ def test_rows_are_named_by_scope_and_source_line():
 
 
 def test_an_all_reduce_sends_two_shares_over_each_link():
-    devices, elements = 4, 2**16
+    devices, elements = 4, 2**17
     mesh = Mesh(jax.devices("npu")[:devices], ("x",))
     x = jax.device_put(np.ones(devices * elements, np.float32), NamedSharding(mesh, P("x")))
     add_up = jax.shard_map(lambda x: lax.psum(x, "x"), mesh=mesh, in_specs=P("x"), out_specs=P())
     slowest = max(count(add_up, x).values(), key=lambda row: row.modelled_seconds)
-    each = 60e-6 + 2 * (4 * elements / devices) / (18.3 * 2**30)
+    start = 32e-6 + 2 * 4 * elements / (2 / 3 * 0.8e12)
+    each = start + 2 * (3 * 4.5e-6 + (4 * elements / devices) / (18.3 * 2**30))
     assert (slowest.launches, slowest.modelled_seconds) == (devices, pytest.approx(devices * each))

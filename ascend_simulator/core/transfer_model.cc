@@ -16,9 +16,7 @@ struct Link {
 // The rates are those by which HCCL chooses its algorithms, for PCIe 4.0 and for one HCCS link. The
 // start of a copy is assumed.
 constexpr Link kHostLink{10e-6, 27.2e9};
-constexpr Link kCardLink{10e-6, 18.3 * (1 << 30)};
-// HCCL applies this latency to each step between servers. Once within a server is assumed.
-constexpr Link kCollectiveLink{60e-6, kCardLink.bytes_per_second};
+constexpr Link kCardLink{10e-6, kCardLinkBytesPerSecond};
 constexpr std::uint64_t kMemsetBlockBytes = 64 << 20;  // As in CANN's `MemSetAsync`.
 
 Counters OneLaunch(std::uint64_t read, std::uint64_t written) {
@@ -71,10 +69,12 @@ void RecordMemset(const Chip& chip, std::uint64_t bytes) {
 }
 
 void RecordCollective(std::string_view name, std::uint64_t bytes_read, std::uint64_t bytes_written,
-                      std::uint64_t bytes_over_busiest_link) {
+                      std::uint64_t bytes_over_busiest_link, double seconds) {
   if (!Profiling()) return;
-  Record(name,
-         OverLink(kCollectiveLink, bytes_over_busiest_link, OneLaunch(bytes_read, bytes_written)));
+  Counters work = OneLaunch(bytes_read, bytes_written);
+  work.roofline_seconds = bytes_over_busiest_link / kCardLinkBytesPerSecond;
+  work.modelled_seconds = seconds;
+  Record(name, work);
 }
 
 }  // namespace ascend_simulator

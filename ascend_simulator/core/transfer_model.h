@@ -10,6 +10,9 @@
 
 namespace ascend_simulator {
 
+// HCCL's rate for the link between two cards of a server.
+inline constexpr double kCardLinkBytesPerSecond = 18.3 * (1 << 30);
+
 enum class Route { kWithinDevice, kHostToDevice, kDeviceToHost, kBetweenDevices };
 
 void RecordCopy(const Chip& chip, Route route, std::uint64_t bytes);
@@ -17,9 +20,9 @@ void RecordCopy(const Chip& chip, Route route, std::uint64_t bytes);
 // CANN fills a buffer on the host, and sends that to the card.
 void RecordMemset(const Chip& chip, std::uint64_t bytes);
 
-// One rank's part. Each pair of cards has a link of its own, and the busiest sets the time.
+// One rank's part, which hccl/time_model.h times.
 void RecordCollective(std::string_view name, std::uint64_t bytes_read, std::uint64_t bytes_written,
-                      std::uint64_t bytes_over_busiest_link);
+                      std::uint64_t bytes_over_busiest_link, double seconds);
 
 }  // namespace ascend_simulator
 

@@ -135,16 +135,23 @@ void ReduceScatter(Communicator& communicator, const Pieces& outgoing, Piece res
 
 size_t RankCount(HcclComm handle) { return Handles<Communicator>::Get(handle)->size(); }
 
+const Servers& ServersOf(HcclComm handle) { return Handles<Communicator>::Get(handle)->servers(); }
+
 // Sends and receives between pairs of ranks, none of which blocks another.
 class Batch {
  public:
-  Batch(const char* function, HcclComm handle) : handle_(handle), traffic_{function, {}, {}, 0} {}
+  Batch(const char* function, HcclComm handle)
+      : handle_(handle),
+        traffic_{function, {}, {}, 0, 0},
+        sent_(RankCount(handle)),
+        received_(sent_) {}
 
   void Add(bool sends, uint32_t peer, const void* data, const Payload& payload) {
     Require(peer < RankCount(handle_), HCCL_E_PARA, "there is no rank ", peer);
     const Message message{sends, static_cast<int>(peer),
                           static_cast<char*>(const_cast<void*>(data)), payload.bytes()};
     (sends ? traffic_.read : traffic_.written).push_back({data, message.size});
+    (sends ? sent_ : received_)[peer] += message.size;
     if (message.peer == Handles<Communicator>::Get(handle_)->rank()) {
       return (sends ? local_sends_ : local_receives_).push_back(message);
     }
@@ -164,7 +171,13 @@ class Batch {
     traffic_.written = {{spoiled_.data, spoiled_.size}};
   }
 
-  void Submit(aclrtStream stream) const {
+  // `seconds_of` is the algorithm's time.
+  void Submit(aclrtStream stream, double (Servers::*seconds_of)(const std::vector<size_t>&) const) {
+    std::vector<size_t> busier = sent_;
+    for (size_t peer = 0; peer < busier.size(); ++peer) {
+      busier[peer] = std::max(sent_[peer], received_[peer]);
+    }
+    traffic_.seconds = (ServersOf(handle_).*seconds_of)(busier);
     Communicator::Submit(handle_, stream, traffic_, [*this](Communicator& c) {
       c.Agree(agreements_);
       std::fill_n(spoiled_.data, spoiled_.size, kNanByte);
@@ -188,6 +201,7 @@ class Batch {
 
   HcclComm handle_;
   Traffic traffic_;
+  std::vector<size_t> sent_, received_;  // Bytes, by peer.
   Piece spoiled_{};
   std::vector<Agreement> agreements_;
   std::vector<Message> remote_, local_sends_, local_receives_;
@@ -202,8 +216,9 @@ ASCEND_EXPORT HcclResult HcclAllReduce(void* send, void* receive, uint64_t count
     const std::string call = payload.In("an all-reduce " + CheckReduction(send, receive, type, op));
     const size_t total = payload.bytes(), ranks = RankCount(handle);
     const size_t share = (count + ranks - 1) / ranks * payload.type->bytes;
+    const double seconds = ServersOf(handle).AllReduce(total);
     Communicator::Submit(handle, stream,
-                         {"HcclAllReduce", {{send, total}}, {{receive, total}}, 2 * share},
+                         {"HcclAllReduce", {{send, total}}, {{receive, total}}, 2 * share, seconds},
                          [=](Communicator& c) {
                            const Pieces results{receive, share, share, total};
                            const Piece ours = results[c.rank()];
@@ -222,8 +237,9 @@ ASCEND_EXPORT HcclResult HcclReduceScatter(void* send, void* receive, uint64_t c
     const std::string call =
         payload.In("a reduce-scatter " + CheckReduction(send, receive, type, op));
     const size_t share = payload.bytes(), total = share * RankCount(handle);
+    const double seconds = ServersOf(handle).ReduceScatter(share);
     Communicator::Submit(
-        handle, stream, {"HcclReduceScatter", {{send, total}}, {{receive, share}}, share},
+        handle, stream, {"HcclReduceScatter", {{send, total}}, {{receive, share}}, share, seconds},
         [=](Communicator& c) {
           c.AgreeWithAll(call);
           ReduceScatter(c, {send, share}, {static_cast<char*>(receive), share}, *payload.type, op);
@@ -236,8 +252,9 @@ ASCEND_EXPORT HcclResult HcclAllGather(void* send, void* receive, uint64_t count
   return HcclResult(Enter(kHccl, __func__, [&] {
     const Payload payload(count, type);
     const size_t share = payload.bytes(), total = share * RankCount(handle);
+    const double seconds = ServersOf(handle).AllGather(share);
     Communicator::Submit(handle, stream,
-                         {"HcclAllGather", {{send, share}}, {{receive, total}}, share},
+                         {"HcclAllGather", {{send, share}}, {{receive, total}}, share, seconds},
                          [=](Communicator& c) {
                            c.AgreeWithAll(payload.In("an all-gather"));
                            AllToAll(c, {send, share, 0}, {receive, share});
@@ -255,8 +272,9 @@ ASCEND_EXPORT HcclResult HcclAlltoAll(const void* send, uint64_t send_count, Hcc
     const Payload payload(send_count, send_type);
     const size_t share = payload.bytes(), total = share * RankCount(handle);
     Require(!Range{send, total}.Overlaps({receive, total}), HCCL_E_PARA, "the buffers overlap");
+    const double seconds = ServersOf(handle).AllToAll(std::vector(RankCount(handle), share));
     Communicator::Submit(handle, stream,
-                         {"HcclAlltoAll", {{send, total}}, {{receive, total}}, share},
+                         {"HcclAlltoAll", {{send, total}}, {{receive, total}}, share, seconds},
                          [=](Communicator& c) {
                            c.AgreeWithAll(payload.In("an all-to-all"));
                            AllToAll(c, {send, share}, {receive, share});
@@ -275,7 +293,7 @@ ASCEND_EXPORT HcclResult HcclBatchSendRecv(HcclSendRecvItem* items, uint32_t cou
       Require(sends || item.sendRecvType == HCCL_RECV, HCCL_E_PARA, "neither a send nor a receive");
       batch.Add(sends, item.remoteRank, item.buf, Payload(item.count, item.dataType));
     }
-    batch.Submit(stream);
+    batch.Submit(stream, &Servers::SendAndReceive);
   }));
 }
 
@@ -300,7 +318,7 @@ ASCEND_EXPORT HcclResult HcclAlltoAllV(const void* send, const void* send_counts
     }
     // Several of HCCL's routines receive into their own buffer, and copy it out as one block.
     batch.OverwriteGaps(receive);
-    batch.Submit(stream);
+    batch.Submit(stream, &Servers::AllToAllV);
   }));
 }
 

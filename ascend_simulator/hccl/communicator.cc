@@ -84,7 +84,7 @@ void Communicator::Submit(HcclComm handle, aclrtStream stream_handle, Traffic tr
       throw;
     }
     RecordCollective(traffic.function, TotalSize(traffic.read), TotalSize(traffic.written),
-                     traffic.over_busiest_link);
+                     traffic.over_busiest_link, traffic.seconds);
   };
   stream->Submit(task, /*waits_for_peers=*/true);
 }
@@ -116,21 +116,27 @@ void Communicator::AgreeWithAll(const std::string& call) {
   Agree(agreements);
 }
 
-// A card would not refuse, but would place pieces by host and ignore the ranks.
-void Communicator::CheckRankOrder() {
-  std::vector<pid_t> hosts(size(), getpid());
+void Communicator::LocateRanks() {
+  using Home = std::array<int64_t, 2>;  // A host, and one of its servers.
+  std::vector<Home> homes(size(), {getpid(), device_.id() / kCardsInServer});
   std::vector<Message> messages;
   for (int peer = 0; peer < size(); ++peer) {
     if (peer == rank()) continue;
-    messages.push_back({true, peer, reinterpret_cast<char*>(&hosts[rank()]), sizeof(pid_t)});
-    messages.push_back({false, peer, reinterpret_cast<char*>(&hosts[peer]), sizeof(pid_t)});
+    messages.push_back({true, peer, reinterpret_cast<char*>(&homes[rank()]), sizeof(Home)});
+    messages.push_back({false, peer, reinterpret_cast<char*>(&homes[peer]), sizeof(Home)});
   }
   mesh_.Exchange(std::move(messages), Timeout("HCCL_CONNECT_TIMEOUT", kConnectTimeout));
-  std::set<pid_t> seen;
+  std::set<int64_t> hosts;
+  std::map<Home, int> numbers;
+  std::vector<int> server_of;
   for (int peer = 0; peer < size(); ++peer) {
-    Require(seen.insert(hosts[peer]).second || hosts[peer] == hosts[peer - 1], HCCL_E_PARA,
+    // A card would not refuse, but would place pieces by host and ignore the ranks.
+    const int64_t host = homes[peer][0];
+    Require(hosts.insert(host).second || host == homes[peer - 1][0], HCCL_E_PARA,
             "the ranks of different hosts are interleaved at rank ", peer);
+    server_of.push_back(numbers.try_emplace(homes[peer], numbers.size()).first->second);
   }
+  servers_ = Servers(std::move(server_of), rank());
 }
 
 // The root info is a random name under which the ranks find each other.
@@ -154,7 +160,7 @@ ASCEND_EXPORT HcclResult HcclCommInitRootInfo(uint32_t size, const HcclRootInfo*
     Require(rank < size && size <= kMaxRanks, HCCL_E_PARA, "there can be no rank ", rank, " of ",
             size);
     const auto joined = std::make_shared<Communicator>(name, size, rank);
-    joined->CheckRankOrder();
+    joined->LocateRanks();
     created = Handles<Communicator>::Add(joined);
   }));
 }

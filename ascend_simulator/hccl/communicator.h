@@ -9,6 +9,7 @@
 
 #include "ascend_simulator/acl/memory.h"
 #include "ascend_simulator/hccl/mesh.h"
+#include "ascend_simulator/hccl/time_model.h"
 
 namespace ascend_simulator {
 
@@ -24,7 +25,8 @@ struct Agreement {
 struct Traffic {
   const char* function;
   std::vector<Range> read, written;
-  size_t over_busiest_link;
+  size_t over_busiest_link;  // If every pair of ranks had a link.
+  double seconds;
 };
 
 class Communicator {
@@ -38,6 +40,7 @@ class Communicator {
 
   int size() const { return mesh_.size(); }
   int rank() const { return mesh_.rank(); }
+  const Servers& servers() const { return servers_; }
 
   // Runs `work`, on the stream. If it finds a mistake, this rank leaves, so that its peers
   // fail too instead of hanging.
@@ -49,8 +52,9 @@ class Communicator {
   void AgreeWithAll(const std::string& call);
 
   void Exchange(std::vector<Message> messages) { mesh_.Exchange(std::move(messages), timeout_); }
-  // Throws unless the ranks of each host are side by side. Each process stands for a host.
-  void CheckRankOrder();
+  // Learns each rank's server, and throws unless the ranks of each host are side by side. Each
+  // process stands for a host, whose devices fill servers in order.
+  void LocateRanks();
 
   void Leave() { mesh_.Leave(); }
 
@@ -58,6 +62,7 @@ class Communicator {
   const Device& device_;
   const Mesh::Seconds timeout_;
   Mesh mesh_;
+  Servers servers_;
 };
 
 }  // namespace ascend_simulator

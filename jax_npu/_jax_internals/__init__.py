@@ -14,9 +14,15 @@ from jax._src import xla_bridge
 from jax_npu._jax_internals.patching import PLATFORM
 
 
-def register_backend(factory: Callable[[], Any], *, is_default: bool) -> None:
+def register_backend(
+    factory: Callable[[], Any], make_topology: Callable[..., Any], *, is_default: bool
+) -> None:
     """A back end that is not the default fails only when it is asked for."""
     priority = 400 if is_default else -100
     xla_bridge.register_backend_factory(
-        PLATFORM, factory, priority=priority, fail_quietly=not is_default
+        PLATFORM,
+        factory,
+        priority=priority,
+        fail_quietly=not is_default,
+        make_topology=make_topology,
     )

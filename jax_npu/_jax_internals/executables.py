@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from jax._src import compilation_cache, stages
+from jax._src.interpreters import pxla
+from jax._src.lib import _jax
 
 from jax_npu._jax_internals.patching import PLATFORM, Function, Patch, require
 
@@ -16,9 +18,16 @@ def patches(find_compilation: Callable[[Any], Any]) -> list[Patch]:
         return find_compilation(self.xla_extension_executable()).text()
 
     require(stages.Executable, "xla_extension_executable")
+    require(_jax, "CompileOnlyPyClient")
     return [
         Patch(compilation_cache, "is_cache_used", _is_cache_used, when=is_npu),
-        Patch(stages.Executable, "as_text", as_text, when=_runs_on_npu),
+        Patch(stages.Executable, "as_text", as_text, when=_is_for_npu),
+        Patch(
+            pxla.UnloadedMeshExecutable,
+            "build_unsafe_call",
+            _refuse_to_run,
+            when=lambda x: is_npu(x.backend) and _is_topology(x.backend),
+        ),
     ]
 
 
@@ -26,10 +35,29 @@ def is_npu(backend: Any) -> bool:
     return backend.platform == PLATFORM
 
 
-def _runs_on_npu(executable: Any) -> bool:
-    # One that was compiled ahead of time, for devices that are not here, has no client.
-    client = getattr(executable.xla_extension_executable(), "client", None)
-    return client is not None and is_npu(client)
+def platform_of(executable: Any) -> str | None:
+    """Takes JAX's wrapper. jaxlib's own executable has no client if it is for a topology."""
+    if (client := getattr(executable.xla_extension_executable(), "client", None)) is not None:
+        return client.platform
+    unloaded = getattr(executable, "_unloaded_executable", None)
+    return unloaded and unloaded.backend.platform
+
+
+def _is_for_npu(executable: Any) -> bool:
+    return platform_of(executable) == PLATFORM
+
+
+def _is_topology(backend: Any) -> bool:
+    return isinstance(backend, _jax.CompileOnlyPyClient)
+
+
+def _refuse_to_run(original: Function, self: Any) -> NoReturn:
+    """JAX would fail with an AttributeError that does not say why."""
+    raise RuntimeError(
+        f"{self.name} cannot run: its devices come from get_topology_desc, and exist only to"
+        " compile for. Use jit(f).lower(...).compile() and jax_npu.estimate, or place the arrays"
+        ' on jax.devices("npu")'
+    )
 
 
 class _NamedCpu:
@@ -45,4 +73,5 @@ class _NamedCpu:
 
 
 def _is_cache_used(original: Function, backend: Any) -> bool:
-    return original(_NamedCpu(backend))
+    """JAX cannot load an entry for a topology, and would warn each time that it found one."""
+    return not _is_topology(backend) and original(_NamedCpu(backend))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -23,8 +24,11 @@ from jax_npu._jax_internals.precision import keep_high_precision_high
 from jax_npu._jax_internals.ragged_dot import enable_grouped_matmul
 
 
-def load_plugin(library: str) -> None:
-    _profiler.register_plugin_profiler(xla_client.load_pjrt_plugin_dynamically(PLATFORM, library))
+def load_plugin(library: str) -> Callable[..., Any]:
+    """Returns the function that makes a topology of a name."""
+    c_api = xla_client.load_pjrt_plugin_dynamically(PLATFORM, library)
+    _profiler.register_plugin_profiler(c_api)
+    return functools.partial(xla_client.make_c_api_device_topology, c_api)
 
 
 def make_client(options: Mapping[str, Any]) -> Any:
@@ -36,6 +40,7 @@ def extend_jax(find_compilation: Callable[[Any], Any]) -> None:
     """Does all of it or nothing: whatever can fail comes before the first patch."""
     require(_profiler, "register_plugin_profiler")
     require(xla_client, "load_pjrt_plugin_dynamically")
+    require(xla_client, "make_c_api_device_topology")
     require(linalg, "_linalg_ffi_lowering", "column_major", "num_non_batch_dims")
     require(linalg, "_empty_svd", "full_matrices", "compute_uv")
     platforms_with_donation = mlir._platforms_with_donation

@@ -44,6 +44,7 @@ Api::Api() : PJRT_Api{} {
   BindLoadedExecutable(*this);
   BindLayouts(*this);
   BindProfiler(*this);
+  BindTopology(*this);
 }
 
 PJRT_NamedValue NamedValue(std::string_view name, PJRT_NamedValue_Type type) {

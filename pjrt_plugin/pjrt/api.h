@@ -76,6 +76,7 @@ void BindLayouts(Api& api);
 void BindLoadedExecutable(Api& api);
 void BindMemory(Api& api);
 void BindProfiler(Api& api);
+void BindTopology(Api& api);
 
 // Hands the framework a view of a string or vector, which must outlive the call.
 template <typename Container, typename Element>

@@ -1,5 +1,7 @@
 #include "pjrt_plugin/pjrt/abi/client.h"
 
+#include <sys/utsname.h>
+
 #include <mutex>
 #include <numeric>
 #include <shared_mutex>
@@ -82,6 +84,14 @@ struct Options {
   std::string version;
 };
 
+// In the simulator each process stands for a host.
+std::string HostName(const Options& options) {
+  if (options.is_simulated) return std::to_string(options.process);
+  utsname system{};
+  uname(&system);
+  return system.nodename;
+}
+
 void CreateClient(PJRT_Client_Create_Args& args) {
   const Options options(args);
   auto client = std::make_unique<PJRT_Client>();
@@ -92,7 +102,8 @@ void CreateClient(PJRT_Client_Create_Args& args) {
     }
     store = client->framework_store = std::make_shared<FrameworkStore>(args);
   }
-  client->cluster = std::make_shared<Cluster>(options.process, options.process_count, store);
+  client->cluster =
+      std::make_shared<Cluster>(options.process, options.process_count, HostName(options), store);
   client->version = options.version;
   for (size_t id = 0; id < client->cluster->members().size(); ++id) {
     PJRT_Device* device =

@@ -2,6 +2,13 @@
 
 #include "pjrt_plugin/pjrt/handles.h"
 
+PJRT_DeviceDescription::PJRT_DeviceDescription(int id, int process, std::string kind)
+    : id(id),
+      process(process),
+      kind(std::move(kind)),
+      short_name("npu:" + std::to_string(id)),
+      long_name("NpuDevice(id=" + std::to_string(id) + ")") {}
+
 npu::Device& PJRT_Device::Local() const {
   if (local != nullptr) return *local;
   throw npu::Error(npu::Code::kInvalidArgument,
@@ -33,9 +40,8 @@ void ReportMemory(PJRT_Device_MemoryStats_Args& args) {
 std::unique_ptr<PJRT_Device> MakeDevice(const Cluster& cluster, int id, bool is_simulated) {
   const Cluster::Member& member = cluster.members()[id];
   const std::string number = std::to_string(id);
-  auto device = std::make_unique<PJRT_Device>();
-  device->description = {id, member.process, member.soc + (is_simulated ? " (simulated)" : ""),
-                         "npu:" + number, "NpuDevice(id=" + number + ")"};
+  auto device = std::make_unique<PJRT_Device>(PJRT_DeviceDescription(
+      id, member.process, member.soc + (is_simulated ? " (simulated)" : "")));
   device->local = cluster.LocalDevice(id);
   for (const Place place : {Place::kDevice, Place::kHost}) {
     const std::string name =

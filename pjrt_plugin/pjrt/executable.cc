@@ -35,7 +35,8 @@ void ReportMemory(PJRT_Executable_GetCompiledMemoryStats_Args& args) {
   args.argument_size_in_bytes = device.arguments;
   args.output_size_in_bytes = device.results;
   args.alias_size_in_bytes = device.aliased;
-  args.temp_size_in_bytes = args.executable->loaded->TemporarySize();
+  args.temp_size_in_bytes = args.executable->loaded ? args.executable->loaded->TemporarySize()
+                                                    : ExpectedTemporarySize(program);
   args.host_generated_code_size_in_bytes = 0;
   args.host_argument_size_in_bytes = host.arguments;
   args.host_output_size_in_bytes = host.results;
@@ -95,6 +96,10 @@ PJRT_Executable* MakeExecutable(std::shared_ptr<const Compilation> compilation,
                                     {"bytes accessed", program.cost.bytes_accessed},
                                     {"launches", program.cost.launches}}) {
     executable->cost.emplace_back(NamedValue(name, PJRT_NamedValue_kFloat)).float_value = value;
+  }
+  if (executable->loaded == nullptr) {  // jaxlib shows no fingerprint of such an executable.
+    executable->cost.emplace_back(NamedValue("serial number", PJRT_NamedValue_kInt64)).int64_value =
+        executable->compilation->serial_number;
   }
   return executable.release();
 }

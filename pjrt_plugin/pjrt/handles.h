@@ -27,11 +27,20 @@ struct PJRT_Event {
 };
 
 struct PJRT_DeviceDescription {
+  PJRT_DeviceDescription(int id, int process, std::string kind);
+
   int id;
   int process;
   std::string kind;
   std::string short_name;
   std::string long_name;
+};
+
+struct PJRT_TopologyDescription {
+  std::string name;
+  std::string version;
+  std::deque<PJRT_DeviceDescription> owned_devices;
+  std::vector<PJRT_DeviceDescription*> devices;
 };
 
 struct PJRT_Memory {
@@ -46,12 +55,14 @@ struct PJRT_Memory {
 };
 
 struct PJRT_Device {
+  explicit PJRT_Device(PJRT_DeviceDescription description) : description(std::move(description)) {}
+
   // Throws for a device of another process.
   npu::Device& Local() const;
   PJRT_Memory* MemoryAt(npu::Place place) const { return memories[static_cast<size_t>(place)]; }
 
   PJRT_DeviceDescription description;
-  npu::Device* local;
+  npu::Device* local = nullptr;
   std::deque<PJRT_Memory> owned_memories;
   std::vector<PJRT_Memory*> memories;  // The same, in a form that PJRT can read as a list.
 };
@@ -99,7 +110,7 @@ struct PJRT_Executable {
   const npu::Program& program() const { return compilation->program; }
 
   std::shared_ptr<const npu::Compilation> compilation;
-  std::shared_ptr<npu::Executable> loaded;  // Only a device can say how much workspace it needs.
+  std::shared_ptr<npu::Executable> loaded;  // Null if it was compiled for a topology.
   std::vector<int> result_types;
   std::vector<int64_t> result_extents;
   std::vector<size_t> result_ranks;

@@ -28,7 +28,9 @@ void BindLayouts(Api& api) {
       Guarded(+[](PJRT_Layouts_PJRT_Buffer_MemoryLayout_Args& args) {
         args.layout = new PJRT_Layouts_MemoryLayout{args.buffer->buffer->type->shape.size()};
       }),
-      nullptr,  // The plugin has no topologies.
+      Guarded(+[](PJRT_Layouts_PJRT_Topology_GetDefaultLayout_Args& args) {
+        args.layout = new PJRT_Layouts_MemoryLayout{args.num_dims};
+      }),
       Guarded(+[](PJRT_Layouts_PJRT_Executable_GetOutputLayouts_Args& args) {
         Expose(args.executable->result_layouts, args.layouts, args.num_outputs);
       }),

@@ -13,11 +13,6 @@ struct PJRT_LoadedExecutable {
 namespace npu {
 namespace {
 
-Compiler& InstalledCompiler() {
-  Runtime::Get();  // Whoever opened the runtime also installed the compiler.
-  return *Compiler::installed;
-}
-
 PJRT_LoadedExecutable* Load(const PJRT_Client& client,
                             std::shared_ptr<const Compilation> compilation) {
   auto loaded = std::make_unique<PJRT_LoadedExecutable>();
@@ -30,15 +25,24 @@ PJRT_LoadedExecutable* Load(const PJRT_Client& client,
   return loaded.release();
 }
 
-void Compile(PJRT_Client_Compile_Args& args) {
-  const PJRT_Program& program = *args.program;
+std::string_view CodeOf(const PJRT_Program& program) {
   if (std::string_view(program.format, program.format_size) != "mlir") {
     throw Error(Code::kUnimplemented, "The npu compiles only StableHLO");
   }
-  args.executable = Load(
-      *args.client, InstalledCompiler().Compile({program.code, program.code_size},
-                                                {args.compile_options, args.compile_options_size},
-                                                *args.client->cluster));
+  return {program.code, program.code_size};
+}
+
+void Compile(PJRT_Client_Compile_Args& args) {
+  const std::string_view options(args.compile_options, args.compile_options_size);
+  args.executable = Load(*args.client, Compiler::Installed().Compile(CodeOf(*args.program), options,
+                                                                     *args.client->cluster));
+}
+
+void CompileForTopology(PJRT_Compile_Args& args) {
+  const std::string_view options(args.compile_options, args.compile_options_size);
+  args.executable = MakeExecutable(
+      Compiler::Installed().CompileForTopology(CodeOf(*args.program), options, args.topology->name),
+      /*loaded=*/nullptr);
 }
 
 void Deserialize(PJRT_Executable_DeserializeAndLoad_Args& args) {
@@ -48,7 +52,7 @@ void Deserialize(PJRT_Executable_DeserializeAndLoad_Args& args) {
                args.overridden_serialized_compile_options_size};
   }
   args.loaded_executable = Load(
-      *args.client, InstalledCompiler().Deserialize(
+      *args.client, Compiler::Installed().Deserialize(
                         {args.serialized_executable, args.serialized_executable_size}, options));
 }
 
@@ -93,6 +97,7 @@ void Execute(PJRT_LoadedExecutable_Execute_Args& args) {
 
 void BindLoadedExecutable(Api& api) {
   api.Bind(Compile);
+  api.Bind(CompileForTopology);
   api.Bind(Deserialize);
   api.Bind(Execute);
   api.Bind([](PJRT_LoadedExecutable_Destroy_Args& args) { delete args.executable; });

@@ -58,19 +58,19 @@ auto InPython(py::handle explain, bool is_requested, Function function) {
 // Reads a jax_npu._compilation.Compilation, and keeps it alive.
 class PythonCompilation : public Compilation {
  public:
-  PythonCompilation(py::object source, py::handle explain) : source_(source), explain_(explain) {
+  PythonCompilation(py::object source, py::handle explain, bool may_replay)
+      : source_(source), explain_(explain) {
     device_ids = Get<std::vector<int>>(source, "device_ids");
     device_assignment = Get<std::string>(source, "device_assignment");
     options = Get<std::string>(source, "options");
     fingerprint = Get<std::string>(source, "fingerprint");
+    serial_number = Get<int64_t>(source, "serial_number");
     memory_report = Get<std::string>(source, "memory_report");
     const auto call_back = [this](py::handle step, const HostCallback::Values& operands) {
       return Call(step, operands);
     };
     ProgramReader(program, call_back).Read(source.attr("program"));
-    if (Runtime::Get().options.replay && Get<bool>(source, "is_bound_by_launches")) {
-      MarkReplayable(program);
-    }
+    if (may_replay && Get<bool>(source, "is_bound_by_launches")) MarkReplayable(program);
     source_.inc_ref();
   }
 
@@ -109,21 +109,37 @@ class PythonCompiler : public Compiler {
     for (const Cluster::Member& member : cluster.members()) {
       homes.emplace_back(member.host, member.process);
     }
-    return Call("compile", code, options, homes);
+    return Call("compile", Runtime::Get().options.replay, code, options, homes);
   }
 
   std::shared_ptr<const Compilation> Deserialize(std::string_view bytes,
                                                  std::string_view options) override {
-    return Call("deserialize", bytes, options);
+    return Call("deserialize", Runtime::Get().options.replay, bytes, options);
+  }
+
+  TopologyOutline Outline(const std::string& topology) override {
+    return InPython(explain_, /*is_requested=*/true, [&] {
+      const py::object outline = compiler_.attr("outline")(topology);
+      return TopologyOutline{Get<std::string>(outline, "soc"), Get<std::string>(outline, "version"),
+                             Get<std::vector<int>>(outline, "processes")};
+    });
+  }
+
+  std::shared_ptr<const Compilation> CompileForTopology(std::string_view code,
+                                                        std::string_view options,
+                                                        const std::string& topology) override {
+    return Call("compile_for_topology", /*may_replay=*/false, code, options, topology);
   }
 
  private:
   template <typename... Rest>
-  std::shared_ptr<const Compilation> Call(const char* method, std::string_view bytes,
-                                          std::string_view options, const Rest&... rest) {
+  std::shared_ptr<const Compilation> Call(const char* method, bool may_replay,
+                                          std::string_view bytes, std::string_view options,
+                                          const Rest&... rest) {
     return InPython(explain_, /*is_requested=*/true, [&] {
       return std::make_shared<PythonCompilation>(
-          compiler_.attr(method)(py::bytes(bytes), py::bytes(options), rest...), explain_);
+          compiler_.attr(method)(py::bytes(bytes), py::bytes(options), rest...), explain_,
+          may_replay);
     });
   }
 

@@ -55,6 +55,8 @@ class ProgramReader {
     program.constants = py::bytes(source.attr("constants"));
     program.arena_size = ReadSize(source.attr("arena_size"));
     program.host_arena_size = ReadSize(source.attr("host_arena_size"));
+    program.expected_library_workspace_size =
+        ReadSize(source.attr("expected_library_workspace_size"));
     program.places.assign(program.ResultSlot(program.results.size()), Place::kDevice);
     program.places[kHostArenaSlot] = Place::kHost;
     for (const size_t index : Get<std::vector<size_t>>(source, "host_arguments")) {

@@ -1,7 +1,5 @@
 #include "pjrt_plugin/runtime/cluster.h"
 
-#include <sys/utsname.h>
-
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
@@ -28,12 +26,6 @@ Seconds ConnectTimeout() {
                     kLongestWait);
 }
 
-std::string HostName() {
-  utsname system{};
-  uname(&system);
-  return system.nodename;
-}
-
 // Processes may disagree on which run failed, and would then pair up different runs.
 void ThrowIfBroken(const Communicator& communicator) {
   if (communicator.spans_processes && communicator.was_left) {
@@ -44,7 +36,8 @@ void ThrowIfBroken(const Communicator& communicator) {
 
 }  // namespace
 
-Cluster::Cluster(int process, int process_count, std::shared_ptr<KeyValueStore> store)
+Cluster::Cluster(int process, int process_count, const std::string& host_name,
+                 std::shared_ptr<KeyValueStore> store)
     : process_(process), store_(std::move(store)) {
   // A key can be written only once, and a job may clear its back ends and start them again.
   static std::atomic<int> clusters_joined{0};
@@ -52,16 +45,16 @@ Cluster::Cluster(int process, int process_count, std::shared_ptr<KeyValueStore> 
 
   const Runtime& runtime = Runtime::Get();
   store_->Put(prefix_ + "devices/" + std::to_string(process),
-              std::to_string(runtime.devices.size()) + " " + runtime.soc + " " + HostName());
+              std::to_string(runtime.devices.size()) + " " + runtime.soc + " " + host_name);
   std::map<std::string, int> hosts;
   for (int other = 0; other < process_count; ++other) {
     const std::string number = std::to_string(other);
     std::istringstream entry(store_->Get(prefix_ + "devices/" + number, kShortestWait,
                                          "process " + number + " to start JAX"));
     int count = 0;
-    std::string soc, host_name;
-    entry >> count >> soc >> host_name;
-    const int host = hosts.try_emplace(host_name, other).first->second;
+    std::string soc, machine;
+    entry >> count >> soc >> machine;
+    const int host = hosts.try_emplace(machine, other).first->second;
     for (int ordinal = 0; ordinal < count; ++ordinal) {
       members_.push_back({host, other, ordinal, soc});
     }

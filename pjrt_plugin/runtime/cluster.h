@@ -20,8 +20,9 @@ class Cluster {
     std::string soc;
   };
 
-  // Exchanges device lists with the other processes.
-  Cluster(int process, int process_count, std::shared_ptr<KeyValueStore> store);
+  // Exchanges device lists with the other processes. Those with one `host_name` share a machine.
+  Cluster(int process, int process_count, const std::string& host_name,
+          std::shared_ptr<KeyValueStore> store);
 
   int process() const { return process_; }
   const std::vector<Member>& members() const { return members_; }

@@ -7,6 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include "pjrt_plugin/error.h"
+#include "pjrt_plugin/runtime/process.h"
 #include "pjrt_plugin/runtime/program.h"
 
 namespace npu {
@@ -23,7 +25,15 @@ struct Compilation {
   std::string device_assignment;  // The same as a serialised DeviceAssignmentProto.
   std::string options;            // A serialised CompileOptionsProto.
   std::string fingerprint;
+  int64_t serial_number = 0;
   std::string memory_report;  // For when a run cannot get its memory.
+};
+
+// A cluster that need not be there.
+struct TopologyOutline {
+  std::string soc;
+  std::string version;
+  std::vector<int> processes;  // By device.
 };
 
 class Compiler {
@@ -36,7 +46,19 @@ class Compiler {
   virtual std::shared_ptr<const Compilation> Deserialize(std::string_view bytes,
                                                          std::string_view options) = 0;
 
-  // Set before the first client is made, and never destroyed.
+  // `topology` is a name such as "Ascend910B2:32x8". These two work without the runtime.
+  virtual TopologyOutline Outline(const std::string& topology) = 0;
+  virtual std::shared_ptr<const Compilation> CompileForTopology(std::string_view code,
+                                                                std::string_view options,
+                                                                const std::string& topology) = 0;
+
+  static Compiler& Installed() {
+    process::ThrowIfForked();
+    if (installed != nullptr) return *installed;
+    throw Error(Code::kFailedPrecondition, "This plugin must be started by the jax_npu package");
+  }
+
+  // Set before the first client or topology is made, and never destroyed.
   static inline Compiler* installed = nullptr;
 };
 

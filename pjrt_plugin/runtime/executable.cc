@@ -35,7 +35,16 @@ size_t WorkspaceOffset(const Program& program) {
   return (program.arena_size + kWorkspaceAlignment - 1) / kWorkspaceAlignment * kWorkspaceAlignment;
 }
 
+size_t WithWorkspace(const Program& program, size_t library_workspace) {
+  const size_t workspace = std::max(program.kernel_workspace_size, library_workspace);
+  return workspace == 0 ? program.arena_size : WorkspaceOffset(program) + workspace;
+}
+
 }  // namespace
+
+size_t ExpectedTemporarySize(const Program& program) {
+  return WithWorkspace(program, program.expected_library_workspace_size);
+}
 
 Executable::Executable(std::shared_ptr<const Compilation> compilation,
                        std::shared_ptr<const Cluster> cluster)
@@ -58,14 +67,13 @@ Executable::Executable(std::shared_ptr<const Compilation> compilation,
 size_t Executable::TemporarySize() {
   std::lock_guard lock(load_mutex_);
   if (temporary_size_) return *temporary_size_;
-  size_t workspace = program().kernel_workspace_size;
-  if (!shards_.empty()) {
-    for (const Operator& op : program().operators) {
-      shards_[0].device.context.Activate();
-      workspace = std::max(workspace, LibraryCall::WorkspaceSize(op));
-    }
+  if (shards_.empty()) return ExpectedTemporarySize(program());
+  size_t workspace = 0;
+  for (const Operator& op : program().operators) {
+    shards_[0].device.context.Activate();
+    workspace = std::max(workspace, LibraryCall::WorkspaceSize(op));
   }
-  temporary_size_ = workspace == 0 ? program().arena_size : WorkspaceOffset(program()) + workspace;
+  temporary_size_ = WithWorkspace(program(), workspace);
   return *temporary_size_;
 }
 

@@ -14,6 +14,9 @@
 
 namespace npu {
 
+// What `Executable::TemporarySize` should be. Only a device can ask the library for its workspace.
+size_t ExpectedTemporarySize(const Program& program);
+
 // A compilation, loaded on those of its devices that are in this process.
 class Executable {
  public:

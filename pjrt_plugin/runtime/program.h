@@ -218,6 +218,7 @@ struct Program {
   std::vector<Place> places;   // By slot.
   size_t arena_size = 0, host_arena_size = 0;
   size_t kernel_workspace_size = 0;  // The most that one launch needs.
+  size_t expected_library_workspace_size = 0;
   size_t replayable_count = 0;
   bool has_callbacks = false;
   bool waits_for_device = false;  // Whether any step has the host wait in the midst of a run.

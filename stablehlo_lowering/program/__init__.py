@@ -291,6 +291,7 @@ class Program(Struct, frozen=True):
     host_arguments: tuple[Unsigned, ...] = ()
     host_results: tuple[Unsigned, ...] = ()
     host_arena_size: Unsigned = 0
+    expected_library_workspace_size: Unsigned = 0  # For where there is no library to ask.
 
 
 def walk(steps: Iterable[Step]) -> Iterator[Step]:

@@ -6,18 +6,10 @@ import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from stablehlo_lowering.target.chips import CHIPS, Chip
-
-
-class Seat(NamedTuple):
-    """Where a device is in a job."""
-
-    host: int
-    process: int
-    device: int
+from stablehlo_lowering.target.topology import Seat
 
 
 @dataclass(frozen=True)
@@ -25,7 +17,7 @@ class Target:
     """`soc` is CANN's name for the chip; a kernel may use `buffer_bytes` of a vector core's buffer.
 
     A program may use `memory_bytes`, and none of the vendor's features named in `disabled`.
-    `seats` has each partition's device, and may be empty if they are all in one process.
+    `seats` has each partition's device, and may be empty if all are in one process and server.
     `deterministic` says whether the library is asked for results that are the same in every run.
     """
 
@@ -35,7 +27,7 @@ class Target:
     buffer_bytes: int
     memory_bytes: int
     disabled: frozenset[str]
-    seats: tuple[Seat, ...] = ()
+    seats: tuple[Seat, ...] = field(default=(), hash=False)  # Caches hash a target often.
     deterministic: bool = True
 
     @staticmethod

@@ -42,10 +42,30 @@ class CubeCore:
     cache_write_bytes: int
 
 
+@dataclass(frozen=True)
+class Links:
+    """What joins devices. Rates are in bytes a second, in each direction.
+
+    Links join the devices of a supernode, and the network joins supernodes. Without switches a
+    supernode is one server, in which each pair of devices has a link.
+    """
+
+    server_devices: int
+    supernode_servers: int
+    switched: int  # How many links each device has to the supernode's switches.
+    rate: float  # Of one link.
+    network_rate: float  # Of each device's own port.
+    call_seconds: float  # To start a collective.
+    peer_seconds: float  # For each peer that a step within a server waits for.
+    step_seconds: float  # For each step between servers.
+    staging_share: float  # Of the memory's peak rate, for the copy into HCCL's buffer.
+
+
 @dataclass(frozen=True, eq=False)
 class Chip:
     """Rates are in bytes a second."""
 
+    vector_cores: int
     clock_hz: float
     memory_bytes: int
     memory_rate: float  # At its peak.
@@ -57,12 +77,12 @@ class Chip:
     latency_seconds: float  # Of one DMA, and of one scalar read of device memory.
     host_seconds: float  # To start a copy to or from the host.
     host_rate: float
-    link_seconds: float  # To start a collective.
-    link_rate: float
+    links: Links
     compiled_as: str | None = None  # A chip with the same cores, if Huawei's compiler lacks it.
 
 
 _910B2 = Chip(
+    vector_cores=48,
     clock_hz=1.8e9,
     memory_bytes=64 * _GIB,
     memory_rate=1.8e12,
@@ -93,17 +113,33 @@ _910B2 = Chip(
     latency_seconds=120e-9,
     host_seconds=10e-6,
     host_rate=27.2e9,
-    link_seconds=60e-6,
-    link_rate=18.3 * _GIB,
+    links=Links(
+        server_devices=8,
+        supernode_servers=1,
+        switched=0,
+        # HCCL chooses its algorithms by these three. The network's is 80% of 200 Gbit/s.
+        rate=18.3 * _GIB,
+        network_rate=20e9,
+        step_seconds=60e-6,
+        # Fitted to times in Ascend/msinsight and xiaowanCN/aiconfigurator-npu.
+        call_seconds=32e-6,
+        peer_seconds=4.5e-6,
+        staging_share=2 / 3,
+    ),
 )
-_910B3 = replace(_910B2, memory_rate=1.6e12)
+_910B3 = replace(_910B2, vector_cores=40, memory_rate=1.6e12)
 _910B4 = replace(
-    _910B2, clock_hz=1.5e9, memory_bytes=32 * _GIB, memory_rate=0.8e12, cache_bytes=96 * _MIB
+    _910B3, clock_hz=1.5e9, memory_bytes=32 * _GIB, memory_rate=0.8e12, cache_bytes=96 * _MIB
 )
-_910_9362 = replace(_910B3, clock_hz=1.5e9, cache_bytes=168 * _MIB)
+# CloudMatrix384 has 48 servers of 8 cards, and a device is one of a card's two dies. Each has
+# 196 GB/s to the switches. That this is seven of a 910B's links, with its latencies, is assumed.
+_SUPERNODE = replace(_910B2.links, server_devices=16, supernode_servers=48, switched=7)
+_910_9372 = replace(_910B3, links=_SUPERNODE)
+_910_9362 = replace(_910_9372, clock_hz=1.5e9, cache_bytes=168 * _MIB)
+_910_9381 = replace(_910_9372, vector_cores=48)
 
 # By CANN's names. A memory's rate is published only for the first four. It is assumed to be the
-# same in their variants, and a 910B3's in the 910_93 chips, whose links are assumed to be so too.
+# same in their variants, and a 910B3's in the 910_93 chips.
 CHIPS = {
     "Ascend910B1": replace(_910B2, clock_hz=1.85e9),
     "Ascend910B2": _910B2,
@@ -113,9 +149,9 @@ CHIPS = {
     "Ascend910B4-1": replace(_910B4, cache_bytes=168 * _MIB),
     "Ascend910_9362": _910_9362,
     "Ascend910_9363": replace(_910_9362, memory_bytes=32 * _GIB, compiled_as="Ascend910_9362"),
-    "Ascend910_9372": _910B3,
-    "Ascend910_9381": _910B3,
-    "Ascend910_9382": _910B3,
-    "Ascend910_9391": replace(_910B3, clock_hz=1.85e9),
-    "Ascend910_9392": replace(_910B3, clock_hz=1.85e9),
+    "Ascend910_9372": _910_9372,
+    "Ascend910_9381": _910_9381,
+    "Ascend910_9382": _910_9381,
+    "Ascend910_9391": replace(_910_9381, clock_hz=1.85e9),
+    "Ascend910_9392": replace(_910_9381, clock_hz=1.85e9),
 }

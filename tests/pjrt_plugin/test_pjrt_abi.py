@@ -39,6 +39,8 @@ def assertions(declaration):
     yield f"offsetof(PJRT_Api, slots) == {oracle.VTABLE_OFFSET}"
     yield f"sizeof(PJRT_Api) == {ctypes.sizeof(oracle.PJRT_Api)}"
     yield f"kPjrtLayoutsExtension == {oracle.PJRT_Extension_Type_Layouts}"
+    memories = oracle.PJRT_Extension_Type_MemoryDescriptions
+    yield f"kPjrtMemoryDescriptionsExtension == {memories}"
     yield f"kPjrtProfilerExtension == {oracle.PJRT_Extension_Type_Profiler}"
     yield f"kPjrtShardingsExtension == {oracle.PJRT_Extension_Type_Shardings}"
     yield f"kPjrtTiledLayout == {oracle.PJRT_Buffer_MemoryLayout_Type_Tiled}"

@@ -172,3 +172,13 @@ def test_processes_of_one_host_get_neighbouring_ranks_and_no_other_order_is_load
         )
     call("PJRT_Executable_Destroy", executable=inner)
     call("PJRT_LoadedExecutable_Destroy", executable=loaded)
+
+
+def test_only_devices_of_one_server_are_modelled_as_linked(client):
+    def seconds(ids):
+        loaded, found, _ = compile_gather(client, ids)
+        call("PJRT_LoadedExecutable_Destroy", executable=loaded)
+        return sum(row.seconds for row in found.cost.rows)
+
+    # Device 8 is on another host. Device 9 is the ninth of this one, so it starts a new server.
+    assert seconds([0, 1, 2]) + 60e-6 < seconds([0, 1, 8]) == pytest.approx(seconds([0, 1, 9]))

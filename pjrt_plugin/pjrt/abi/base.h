@@ -20,6 +20,7 @@ struct PJRT_Event;
 struct PJRT_Executable;
 struct PJRT_LoadedExecutable;
 struct PJRT_Memory;
+struct PJRT_TopologyDescription;
 
 using PJRT_CallbackError = PJRT_Error* (*)(int code, const char* message, size_t message_size);
 

@@ -35,6 +35,15 @@ struct PJRT_Client_Compile_Args : PJRT_Entry<20> {
   PJRT_LoadedExecutable* executable;
 };
 
+struct PJRT_Compile_Args : PJRT_Entry<89> {
+  const PJRT_TopologyDescription* topology;
+  const PJRT_Program* program;
+  const char* compile_options;
+  size_t compile_options_size;
+  PJRT_Client* client;
+  PJRT_Executable* executable;
+};
+
 struct PJRT_Executable_DeserializeAndLoad_Args : PJRT_Entry<56> {
   PJRT_Client* client;
   const char* serialized_executable;

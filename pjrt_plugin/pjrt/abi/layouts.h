@@ -27,6 +27,14 @@ struct PJRT_Layouts_PJRT_Client_GetDefaultLayout_Args : PJRT_Struct {
   PJRT_Layouts_MemoryLayout* layout;
 };
 
+struct PJRT_Layouts_PJRT_Topology_GetDefaultLayout_Args : PJRT_Struct {
+  PJRT_TopologyDescription* topology_description;
+  int type;
+  const int64_t* dims;
+  size_t num_dims;
+  PJRT_Layouts_MemoryLayout* layout;
+};
+
 struct PJRT_Layouts_PJRT_Buffer_MemoryLayout_Args : PJRT_Struct {
   PJRT_Buffer* buffer;
   PJRT_Layouts_MemoryLayout* layout;
@@ -51,7 +59,8 @@ struct PJRT_Layouts_Extension {
   PJRT_Error* (*PJRT_Layouts_PJRT_Client_GetDefaultLayout)(
       PJRT_Layouts_PJRT_Client_GetDefaultLayout_Args*);
   PJRT_Error* (*PJRT_Layouts_PJRT_Buffer_MemoryLayout)(PJRT_Layouts_PJRT_Buffer_MemoryLayout_Args*);
-  void* PJRT_Layouts_PJRT_Topology_GetDefaultLayout;
+  PJRT_Error* (*PJRT_Layouts_PJRT_Topology_GetDefaultLayout)(
+      PJRT_Layouts_PJRT_Topology_GetDefaultLayout_Args*);
   PJRT_Error* (*PJRT_Layouts_PJRT_Executable_GetOutputLayouts)(
       PJRT_Layouts_PJRT_Executable_GetOutputLayouts_Args*);
   PJRT_Error* (*PJRT_Layouts_PJRT_Executable_GetParameterLayouts)(
