@@ -38,7 +38,7 @@ def microseconds(function: Callable[..., Any], *arrays: Array) -> tuple[float, f
     compiled = jax.jit(function).lower(*arrays).compile()
     with profile() as report:
         jax.block_until_ready(compiled(*arrays))
-    return 1e6 * report.total.modelled_seconds, 1e6 * jax_npu.estimate(compiled).seconds
+    return 1e6 * report.total.modelled_seconds, 1e6 * jax_npu.estimate(compiled).device_seconds
 
 
 def times(adjust: Adjustment, arrays: list[Array]) -> dict[str, tuple[float, float]]:

@@ -49,10 +49,10 @@ def main() -> None:
         cost = jax_npu.estimate(jax.jit(function).lower(*arguments).compile())
         arrays = jax.tree.leaves((arguments, jax.eval_shape(function, *arguments)))
         floor = LAUNCH_SECONDS + sum(x.size * x.dtype.itemsize for x in arrays) / BYTES_PER_SECOND
-        ratios.append(cost.seconds / floor)
+        ratios.append(cost.device_seconds / floor)
         if ratios[-1] > options.over:
             first = arguments[name.startswith("gradient of")]
-            figures = f"{1e6 * cost.seconds:,.0f} | {ratios[-1]:.0f}"
+            figures = f"{1e6 * cost.device_seconds:,.0f} | {ratios[-1]:.0f}"
             print(f"| {name} | `{first.dtype}{list(first.shape)}` | {figures} |", flush=True)
             if options.explain:
                 print(cost)

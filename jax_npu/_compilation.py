@@ -32,9 +32,6 @@ if TYPE_CHECKING:
 _CANCELLED, _INVALID_ARGUMENT, _RESOURCE_EXHAUSTED = 1, 3, 8
 _FAILED_PRECONDITION, _UNIMPLEMENTED, _INTERNAL = 9, 12, 13
 
-# Twice the 10 us or so that published measurements give the host for one launch.
-_SHORT_STEP_SECONDS = 20e-6
-
 
 class _CallbackError(Exception):
     """A host callback raised, or is missing."""
@@ -44,7 +41,11 @@ class Compilation:
     """A program for particular devices. The plugin reads these attributes, and owns this object."""
 
     def __init__(self, program: Program, options: bytes, runtime: Runtime, number: int) -> None:
+        from stablehlo_lowering.program.replay import with_graphs
+
+        may_replay = "replay" not in runtime.settings.disabled
         self.program = program
+        self.steps = with_graphs(program) if may_replay else program.steps  # As they are submitted.
         self.options = options
         self.runtime = runtime
         # Equal programs may have different callbacks, so no two share a fingerprint.
@@ -54,12 +55,6 @@ class Compilation:
         assignment = _device_assignment(options)
         self.device_assignment = assignment.serialize()
         self.device_ids = _device_ids(assignment)
-
-    @property
-    def is_bound_by_launches(self) -> bool:
-        """Whether the host may need longer to launch the steps than the device to run them."""
-        rows = self.program.cost.rows
-        return sum(row.seconds - row.launches * _SHORT_STEP_SECONDS for row in rows) <= 0
 
     @property
     def memory_report(self) -> bytes:

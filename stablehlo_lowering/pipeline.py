@@ -112,7 +112,7 @@ def compile_module(
         aliases=tuple(interface.aliases.items()),
         argument_shardings=source.argument_shardings,
         result_shardings=source.result_shardings,
-        cost=cost_of(plan, codes, interface, [*map(str, remarks)], target),
+        cost=cost_of(plan, steps, codes, interface, [*map(str, remarks)], target),
     )
     return dump.stage("program", program, describe)
 

@@ -58,8 +58,7 @@ auto InPython(py::handle explain, bool is_requested, Function function) {
 // Reads a jax_npu._compilation.Compilation, and keeps it alive.
 class PythonCompilation : public Compilation {
  public:
-  PythonCompilation(py::object source, py::handle explain, bool may_replay)
-      : source_(source), explain_(explain) {
+  PythonCompilation(py::object source, py::handle explain) : source_(source), explain_(explain) {
     device_ids = Get<std::vector<int>>(source, "device_ids");
     device_assignment = Get<std::string>(source, "device_assignment");
     options = Get<std::string>(source, "options");
@@ -69,8 +68,8 @@ class PythonCompilation : public Compilation {
     const auto call_back = [this](py::handle step, const HostCallback::Values& operands) {
       return Call(step, operands);
     };
-    ProgramReader(program, call_back).Read(source.attr("program"));
-    if (may_replay && Get<bool>(source, "is_bound_by_launches")) MarkReplayable(program);
+    ProgramReader(program, call_back).Read(source.attr("program"), source.attr("steps"));
+    FindReplayedSlots(program);
     source_.inc_ref();
   }
 
@@ -109,12 +108,12 @@ class PythonCompiler : public Compiler {
     for (const Cluster::Member& member : cluster.members()) {
       homes.emplace_back(member.host, member.process);
     }
-    return Call("compile", Runtime::Get().options.replay, code, options, homes);
+    return Call("compile", code, options, homes);
   }
 
   std::shared_ptr<const Compilation> Deserialize(std::string_view bytes,
                                                  std::string_view options) override {
-    return Call("deserialize", Runtime::Get().options.replay, bytes, options);
+    return Call("deserialize", bytes, options);
   }
 
   TopologyOutline Outline(const std::string& topology) override {
@@ -128,18 +127,16 @@ class PythonCompiler : public Compiler {
   std::shared_ptr<const Compilation> CompileForTopology(std::string_view code,
                                                         std::string_view options,
                                                         const std::string& topology) override {
-    return Call("compile_for_topology", /*may_replay=*/false, code, options, topology);
+    return Call("compile_for_topology", code, options, topology);
   }
 
  private:
   template <typename... Rest>
-  std::shared_ptr<const Compilation> Call(const char* method, bool may_replay,
-                                          std::string_view bytes, std::string_view options,
-                                          const Rest&... rest) {
+  std::shared_ptr<const Compilation> Call(const char* method, std::string_view bytes,
+                                          std::string_view options, const Rest&... rest) {
     return InPython(explain_, /*is_requested=*/true, [&] {
       return std::make_shared<PythonCompilation>(
-          compiler_.attr(method)(py::bytes(bytes), py::bytes(options), rest...), explain_,
-          may_replay);
+          compiler_.attr(method)(py::bytes(bytes), py::bytes(options), rest...), explain_);
     });
   }
 
@@ -150,9 +147,8 @@ class PythonCompiler : public Compiler {
 py::tuple OpenRuntime(const std::vector<std::string>& libraries, std::optional<size_t> memory_limit,
                       double memory_share, bool deterministic,
                       const std::set<std::string>& disabled) {
-  const Runtime& runtime =
-      Runtime::Open(libraries, {memory_limit, memory_share, deterministic,
-                                disabled.count("overlap") == 0, disabled.count("replay") == 0});
+  const Runtime& runtime = Runtime::Open(
+      libraries, {memory_limit, memory_share, deterministic, disabled.count("overlap") == 0});
   return py::make_tuple(runtime.soc, runtime.vector_cores,
                         runtime.devices[0]->allocator.stats().limit);
 }

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <functional>
 #include <initializer_list>
+#include <tuple>
 
 #include "pjrt_plugin/error.h"
 #include "pjrt_plugin/runtime/program.h"
@@ -43,7 +44,8 @@ class ProgramReader {
   ProgramReader(Program& program, CallBack call_back)
       : program(program), call_back_(std::move(call_back)) {}
 
-  void Read(py::object source) {
+  // `steps` are those of `source`, with the stretches that are replayed.
+  void Read(py::object source, py::object steps) {
     program.name = Get<std::string>(source, "name");
     for (py::handle type : source.attr("arguments")) program.arguments.push_back(ReadType(type));
     for (py::handle type : source.attr("results")) program.results.push_back(ReadType(type));
@@ -79,7 +81,13 @@ class ProgramReader {
     const py::object cost = source.attr("cost");
     program.cost = {Get<double>(cost, "flops"), Get<double>(cost, "bytes_accessed"),
                     Get<double>(cost, "launches")};
-    program.steps = ReadSteps(source.attr("steps"));
+    const py::object machine = cost.attr("machine");
+    const trace::Chip chip{Get<std::string>(machine, "name"), Get<double>(machine, "flop_rate"),
+                           Get<double>(machine, "memory_rate")};
+    program.subject = std::make_shared<trace::Subject>(
+        trace::Subject{program.name, std::make_shared<trace::Chip>(chip)});
+    step_costs_ = cost.attr("steps");
+    program.steps = ReadSteps(steps);
   }
 
  private:
@@ -134,15 +142,38 @@ class ProgramReader {
   Steps ReadSteps(py::handle sources) {
     Steps steps;
     for (py::handle step : sources) {
-      Step read{py::getattr(step, "label", py::str()).cast<std::string>(), ReadAction(step)};
-      if (std::holds_alternative<Start>(read.action)) read.label.clear();  // Its steps have theirs.
-      steps.push_back(std::move(read));
+      const std::string kind = ClassName(step);
+      const size_t number = kind == "Replayable" ? 0 : step_count_++;  // A graph has no cost.
+      Step& read = steps.emplace_back(Step{nullptr, ReadAction(step, kind)});
+      if (read.IsDeviceWork() || kind == "HostCallback") {
+        read.subject = ReadSubject(step, RoutineOf(read, kind), number);
+      }
     }
     return steps;
   }
 
-  decltype(Step::action) ReadAction(py::handle step) {
-    const std::string kind = ClassName(step);
+  std::string RoutineOf(const Step& step, const std::string& kind) const {
+    if (const auto* launch = std::get_if<Launch>(&step.action)) {
+      return program.kernels[launch->kernel].name;
+    }
+    const auto* call = std::get_if<CallOperator>(&step.action);
+    return call ? "aclnn" + program.operators[call->index].name : kind;
+  }
+
+  std::shared_ptr<trace::Subject> ReadSubject(py::handle step, std::string routine, size_t number) {
+    auto subject = std::make_shared<trace::Subject>(
+        trace::Subject{Get<std::string>(step, "label"), nullptr, program.subject, routine});
+    if (number >= step_costs_.size()) return subject;  // A program made by hand has no costs.
+    const py::object cost = step_costs_[number];
+    subject->kind = Get<std::string>(cost, "kind");
+    std::tie(subject->scope, subject->source) =
+        Get<std::pair<std::string, std::string>>(cost, "origin");
+    subject->flops = Get<double>(cost, "flops");
+    subject->bytes = Get<double>(cost, "bytes");
+    return subject;
+  }
+
+  decltype(Step::action) ReadAction(py::handle step, const std::string& kind) {
     if (kind == "Launch") return ReadLaunch(step);
     if (kind == "Matmul") return AddOperator(ReadMatmul(step));
     if (kind == "Convolution") return AddOperator(ReadConvolution(step));
@@ -157,6 +188,10 @@ class ProgramReader {
     }
     if (kind == "Done") return Done{Get<size_t>(step, "ticket")};
     if (kind == "Repeat") return Repeat{Get<int64_t>(step, "count"), ReadSteps(step.attr("body"))};
+    if (kind == "Replayable") {
+      return Replayable{program.replayable_count++, ReadSteps(step.attr("steps")),
+                        Get<size_t>(step, "launches")};
+    }
     if (kind == "While") {
       program.waits_for_device = true;
       return While{ReadSteps(step.attr("condition")), ReadAddress(step.attr("predicate")),
@@ -320,6 +355,8 @@ class ProgramReader {
 
   Program& program;
   const CallBack call_back_;
+  py::tuple step_costs_;  // In the order in which steps are read.
+  size_t step_count_ = 0;
 };
 
 }  // namespace npu::python

@@ -43,7 +43,6 @@ struct RuntimeOptions {
   double memory_share = 1;
   bool deterministic = true;
   bool overlap = true;
-  bool replay = true;
 };
 
 // One device of this process.

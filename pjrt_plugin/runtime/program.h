@@ -16,6 +16,7 @@
 
 #include "pjrt_plugin/runtime/array_type.h"
 #include "pjrt_plugin/runtime/place.h"
+#include "pjrt_plugin/runtime/trace_subject.h"
 
 namespace npu {
 
@@ -171,12 +172,12 @@ struct Done {
   size_t ticket;
 };
 
-// Steps that may be captured as a graph. Only the runtime makes these.
+// Steps that may be captured as a graph. stablehlo_lowering.program.replay chooses them.
 struct Replayable {
   size_t index;
   Steps steps;
-  std::vector<size_t> slots;  // All that the steps use.
   size_t launches;
+  std::vector<size_t> slots = {};           // All that the steps use.
   std::map<size_t, size_t> stageable = {};  // The size of each slot that a copy may stand in for.
 };
 
@@ -187,7 +188,7 @@ struct Step {
            std::holds_alternative<Communicate>(action) || std::holds_alternative<Copy>(action);
   }
 
-  std::string label;  // Empty for steps that the profiler leaves out.
+  std::shared_ptr<const trace::Subject> subject;  // Null for one that only holds or orders others.
   std::variant<Launch, CallOperator, Communicate, Copy, HostCallback, Repeat, While, Branch, Start,
                Done, Replayable>
       action;
@@ -209,6 +210,7 @@ struct Program {
   Place place(size_t slot) const { return places[slot]; }
 
   std::string name;
+  std::shared_ptr<const trace::Subject> subject;
   std::vector<std::shared_ptr<const ArrayType>> arguments, results;
   Steps steps;
   std::vector<Kernel> kernels;

@@ -1,7 +1,6 @@
 #include "pjrt_plugin/runtime/replay.h"
 
 #include <algorithm>
-#include <iterator>
 #include <optional>
 #include <set>
 #include <utility>
@@ -9,29 +8,19 @@
 namespace npu {
 namespace {
 
-constexpr double kFewestLaunches = 8, kMostLaunches = 8192;
 // Each graph takes at least one of a device's 2,000 streams.
 constexpr size_t kGraphsPerStretch = 8, kGraphsPerDevice = 256;
 constexpr size_t kRememberedMisses = 16, kMissesBeforeCapture = 2, kReplaysPerCapture = 16;
 constexpr size_t kRunsStagedAfterMoving = 2;
 constexpr size_t kMostStagedSlots = 16, kStagedBytes = Device::kScratchBytes / kMostStagedSlots;
 
-// The launches that a graph of some steps would hold, and the slots that they use.
-struct Extent {
-  // Returns false if the step cannot be captured.
-  bool Add(const Program& program, const Step& step, double trips = 1) {
-    const auto& action = step.action;
-    if (const auto* loop = std::get_if<Repeat>(&action)) {
-      return std::all_of(loop->body.begin(), loop->body.end(), [&](const Step& inner) {
-        return Add(program, inner, trips * loop->count);
-      });
-    }
-    launches += trips;
-    if (const auto* launch = std::get_if<Launch>(&action)) {
+void AddSlots(const Program& program, const Steps& steps, std::set<size_t>& slots) {
+  for (const Step& step : steps) {
+    if (const auto* loop = std::get_if<Repeat>(&step.action)) {
+      AddSlots(program, loop->body, slots);
+    } else if (const auto* launch = std::get_if<Launch>(&step.action)) {
       for (const auto& [position, address] : launch->addresses) slots.insert(address.slot);
-      return true;
-    }
-    if (const auto* call = std::get_if<CallOperator>(&action)) {
+    } else if (const auto* call = std::get_if<CallOperator>(&step.action)) {
       slots.insert(kWorkspaceSlot);
       for (const Operator::Argument& argument : program.operators[call->index].arguments) {
         if (const auto* tensor = std::get_if<Tensor>(&argument)) slots.insert(tensor->address.slot);
@@ -39,52 +28,26 @@ struct Extent {
           for (const Tensor& tensor : *list) slots.insert(tensor.address.slot);
         }
       }
-      return true;
-    }
-    const auto* copy = std::get_if<Copy>(&action);
-    if (copy == nullptr) return false;
-    slots.insert({copy->source.slot, copy->destination.slot});
-    return program.place(copy->source.slot) == Place::kDevice &&
-           program.place(copy->destination.slot) == Place::kDevice;
-  }
-
-  double launches = 0;
-  std::set<size_t> slots;
-};
-
-// A counted loop is captured whole or not at all, since its counter is frozen into a graph.
-void MarkStretches(Program& program, Steps& steps) {
-  Steps marked, stretch;
-  Extent extent;
-  const auto end_stretch = [&] {
-    if (extent.launches >= kFewestLaunches) {
-      marked.push_back({"", Replayable{program.replayable_count++,
-                                       std::move(stretch),
-                                       {extent.slots.begin(), extent.slots.end()},
-                                       static_cast<size_t>(extent.launches)}});
     } else {
-      std::move(stretch.begin(), stretch.end(), std::back_inserter(marked));
+      const Copy& copy = std::get<Copy>(step.action);  // A graph holds nothing else.
+      slots.insert({copy.source.slot, copy.destination.slot});
     }
-    stretch = {};
-    extent = {};
-  };
-  for (Step& step : steps) {
-    Extent own;
-    const bool fits = own.Add(program, step) && own.launches <= kMostLaunches;
-    if (!fits || extent.launches + own.launches > kMostLaunches) end_stretch();
-    if (auto* loop = std::get_if<While>(&step.action)) {
-      MarkStretches(program, loop->condition);
-      MarkStretches(program, loop->body);
-    } else if (auto* branch = std::get_if<Branch>(&step.action)) {
-      for (Steps& inner : branch->branches) MarkStretches(program, inner);
-    } else if (fits) {
-      extent.launches += own.launches;
-      extent.slots.merge(own.slots);
-    }
-    (fits ? stretch : marked).push_back(std::move(step));
   }
-  end_stretch();
-  steps = std::move(marked);
+}
+
+void FindSlots(const Program& program, Steps& steps) {
+  for (Step& step : steps) {
+    if (auto* loop = std::get_if<While>(&step.action)) {
+      FindSlots(program, loop->condition);
+      FindSlots(program, loop->body);
+    } else if (auto* branch = std::get_if<Branch>(&step.action)) {
+      for (Steps& inner : branch->branches) FindSlots(program, inner);
+    } else if (auto* stretch = std::get_if<Replayable>(&step.action)) {
+      std::set<size_t> slots;
+      AddSlots(program, stretch->steps, slots);
+      stretch->slots.assign(slots.begin(), slots.end());
+    }
+  }
 }
 
 // The size of an argument or result that may be swapped for a copy of itself.
@@ -102,8 +65,8 @@ std::optional<size_t> StageableSize(const Program& program, size_t slot) {
 
 }  // namespace
 
-void MarkReplayable(Program& program) {
-  MarkStretches(program, program.steps);
+void FindReplayedSlots(Program& program) {
+  FindSlots(program, program.steps);
   auto* whole =
       program.steps.size() == 1 ? std::get_if<Replayable>(&program.steps[0].action) : nullptr;
   if (whole == nullptr) return;

@@ -12,9 +12,8 @@
 
 namespace npu {
 
-// Wraps each long enough stretch of launches, library calls, copies and counted loops in a
-// Replayable.
-void MarkReplayable(Program& program);
+// Finds the slots that each Replayable uses, and those that a copy may stand in for.
+void FindReplayedSlots(Program& program);
 
 // The graphs of one stretch on one device. A graph keeps the addresses that it was captured with,
 // so there is one for each set of addresses that keeps coming back.

@@ -98,7 +98,7 @@ void StepRunner::Submit(Run& run) {
   const Status status = Try([&] {
     if (trace::IsActive()) {
       device.queue.WaitForEarlierItems();
-      recorder_.emplace(device.context, program.name, stream_);
+      recorder_.emplace(device.context, program.subject, stream_);
     }
     for (const Copy& copy : run.kept_aliases) {
       Mark("an argument that is not donated", stream_);
@@ -115,9 +115,9 @@ void StepRunner::Submit(Run& run) {
 void StepRunner::Submit(const Steps& steps) {
   ThrowIfStopped();  // Also ends a loop whose body is empty.
   for (const Step& step : steps) {
-    const bool is_timed = recorder_ && !step.label.empty();
-    if (step.IsDeviceWork()) Mark(step.label.c_str(), stream_);
-    if (is_timed) recorder_->BeginStep(step.label, stream_);
+    const bool is_timed = recorder_ && step.subject && !step.subject->label.empty();
+    if (step.IsDeviceWork()) Mark(step.subject->label.c_str(), stream_);
+    if (is_timed) recorder_->BeginStep(step.subject, stream_);
     std::visit([this](const auto& action) { Submit(action); }, step.action);
     if (is_timed) recorder_->EndStep(stream_);
     ThrowIfStopped();

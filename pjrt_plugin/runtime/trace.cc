@@ -44,8 +44,8 @@ std::vector<Span> Stop() {
 
 bool IsActive() { return active; }
 
-Recorder::Recorder(Context& context, const std::string& program, aclrtStream main)
-    : context_(context), program_(program), main_(main), program_start_ns_(Now()) {
+Recorder::Recorder(Context& context, std::shared_ptr<const Subject> program, aclrtStream main)
+    : context_(context), program_(std::move(program)), main_(main), program_start_ns_(Now()) {
   Restart();
 }
 
@@ -53,12 +53,12 @@ Recorder::~Recorder() {
   for (aclrtEvent event : events_) cann.aclrtDestroyEvent(event);
 }
 
-void Recorder::BeginStep(const std::string& label, aclrtStream stream) {
-  if (labels_.size() == kStepsPerBatch) {
+void Recorder::BeginStep(std::shared_ptr<const Subject> step, aclrtStream stream) {
+  if (steps_.size() == kStepsPerBatch) {
     Collect();
     Restart();
   }
-  labels_.push_back(&label);
+  steps_.push_back(std::move(step));
   Record(stream);
 }
 
@@ -66,12 +66,12 @@ void Recorder::EndStep(aclrtStream stream) { Record(stream); }
 
 void Recorder::Finish() {
   Collect();
-  Add({Span::kProgram, context_.ordinal(), program_, program_start_ns_, Now() - program_start_ns_});
+  Add({context_.ordinal(), program_, program_start_ns_, Now() - program_start_ns_});
 }
 
 void Recorder::Restart() {
   recorded_ = 0;
-  labels_.clear();
+  steps_.clear();
   origin_ns_ = Now();
   Record(main_);
 }
@@ -87,9 +87,9 @@ void Recorder::Record(aclrtStream stream) {
 
 void Recorder::Collect() {
   for (size_t i = 0; i < recorded_; ++i) CANN_CALL(aclrtSynchronizeEvent, events_[i]);
-  for (size_t i = 0; i < labels_.size(); ++i) {
+  for (size_t i = 0; i < steps_.size(); ++i) {
     aclrtEvent start = events_[2 * i + 1], end = events_[2 * i + 2];
-    Add({Span::kStep, context_.ordinal(), *labels_[i], origin_ns_ + Between(events_[0], start),
+    Add({context_.ordinal(), steps_[i], origin_ns_ + Between(events_[0], start),
          Between(start, end)});
   }
 }

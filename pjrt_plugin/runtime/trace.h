@@ -3,17 +3,17 @@
 #define PJRT_PLUGIN_RUNTIME_TRACE_H_
 
 #include <cstdint>
-#include <string>
+#include <memory>
 #include <vector>
 
 #include "pjrt_plugin/runtime/context.h"
+#include "pjrt_plugin/runtime/trace_subject.h"
 
 namespace npu::trace {
 
 struct Span {
-  enum Level { kProgram, kStep } level;
   int device;
-  std::string name;
+  std::shared_ptr<const Subject> subject;
   int64_t start_ns;  // Since the Unix epoch.
   int64_t duration_ns;
 };
@@ -26,11 +26,11 @@ bool IsActive();
 class Recorder {
  public:
   // The main stream must be idle, so that its first event marks a known time.
-  Recorder(Context& context, const std::string& program, aclrtStream main);
+  Recorder(Context& context, std::shared_ptr<const Subject> program, aclrtStream main);
   Recorder(const Recorder&) = delete;
   ~Recorder();
 
-  void BeginStep(const std::string& label, aclrtStream stream);
+  void BeginStep(std::shared_ptr<const Subject> step, aclrtStream stream);
   void EndStep(aclrtStream stream);
   void Finish();
 
@@ -40,13 +40,13 @@ class Recorder {
   void Collect();
 
   Context& context_;
-  const std::string& program_;
+  const std::shared_ptr<const Subject> program_;
   const aclrtStream main_;
   int64_t program_start_ns_;
   int64_t origin_ns_ = 0;
-  std::vector<aclrtEvent> events_;  // The origin, then a start and an end for each label.
+  std::vector<aclrtEvent> events_;  // The origin, then a start and an end for each step.
   size_t recorded_ = 0;
-  std::vector<const std::string*> labels_;
+  std::vector<std::shared_ptr<const Subject>> steps_;
 };
 
 }  // namespace npu::trace

@@ -332,6 +332,7 @@ class _Trace:
         if self.rules and (rule := self.rules.find(op)) and (replacement := rule(op)) is not None:
             values = (replacement,) if isinstance(replacement, Value) else replacement
             assert [x.type for x in values] == op.types, f"the rule for {name} gave {values}"
+            self.location = op.location  # The rule may have credited its work to another.
         else:
             values = op.results
             self.ops.append(op)

@@ -294,17 +294,23 @@ class Program(Struct, frozen=True):
     expected_library_workspace_size: Unsigned = 0  # For where there is no library to ask.
 
 
+def parts_of(step: Step) -> tuple[tuple[Step, ...], ...]:
+    """The sequences of steps that a step holds."""
+    match step:
+        case Repeat():
+            return (step.body,)
+        case Start():
+            return (step.steps,)
+        case While():
+            return step.condition, step.body
+        case Branch():
+            return step.branches
+    return ()
+
+
 def walk(steps: Iterable[Step]) -> Iterator[Step]:
     """Every step, those inside loops and branches included."""
     for step in steps:
         yield step
-        match step:
-            case Repeat():
-                yield from walk(step.body)
-            case Start():
-                yield from step.steps
-            case While():
-                yield from walk(step.condition + step.body)
-            case Branch():
-                for branch in step.branches:
-                    yield from walk(branch)
+        for part in parts_of(step):
+            yield from walk(part)

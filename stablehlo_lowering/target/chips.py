@@ -14,6 +14,21 @@ _KIB, _MIB, _GIB = 1 << 10, 1 << 20, 1 << 30
 
 
 @dataclass(frozen=True)
+class Host:
+    """How long the host takes to submit work. The first three were measured under a profiler."""
+
+    launch_seconds: float = 5.7e-6  # For one of our kernels. Assumed for a copy too.
+    library_seconds: float = 16e-6  # For `aclnnMatmul`. Assumed for other calls and collectives.
+    attention_seconds: float = 25e-6  # The slowest of 22 to 25 us.
+    event_seconds: float = 5.7e-6  # To make one stream follow another. Assumed to be a launch's.
+    replay_seconds: float = 16e-6  # For a graph. Assumed to be a library call's.
+    wait_seconds: float = 20e-6  # To notice that the device is idle, and read a word. Assumed.
+
+
+HOST = Host()
+
+
+@dataclass(frozen=True)
 class VectorCore:
     """Rates are in bytes a second. An instruction repeats until it has covered its tile."""
 
@@ -79,6 +94,7 @@ class Chip:
     host_rate: float
     links: Links
     compiled_as: str | None = None  # A chip with the same cores, if Huawei's compiler lacks it.
+    assumptions: tuple[str, ...] = ()  # What an estimate says of figures that are not published.
 
 
 _910B2 = Chip(
@@ -134,7 +150,14 @@ _910B4 = replace(
 # CloudMatrix384 has 48 servers of 8 cards, and a device is one of a card's two dies. Each has
 # 196 GB/s to the switches. That this is seven of a 910B's links, with its latencies, is assumed.
 _SUPERNODE = replace(_910B2.links, server_devices=16, supernode_servers=48, switched=7)
-_910_9372 = replace(_910B3, links=_SUPERNODE)
+_910_9372 = replace(
+    _910B3,
+    links=_SUPERNODE,
+    assumptions=(
+        "This chip's memory is as fast as a 910B3's.",
+        "Its links are as fast as seven of a 910B's.",
+    ),
+)
 _910_9362 = replace(_910_9372, clock_hz=1.5e9, cache_bytes=168 * _MIB)
 _910_9381 = replace(_910_9372, vector_cores=48)
 
@@ -145,8 +168,10 @@ CHIPS = {
     "Ascend910B2": _910B2,
     "Ascend910B3": _910B3,
     "Ascend910B4": _910B4,
-    "Ascend910B2C": _910B2,
-    "Ascend910B4-1": replace(_910B4, cache_bytes=168 * _MIB),
+    "Ascend910B2C": replace(_910B2, assumptions=("This chip's memory is as fast as a 910B2's.",)),
+    "Ascend910B4-1": replace(
+        _910B4, cache_bytes=168 * _MIB, assumptions=("This chip's memory is as fast as a 910B4's.",)
+    ),
     "Ascend910_9362": _910_9362,
     "Ascend910_9363": replace(_910_9362, memory_bytes=32 * _GIB, compiled_as="Ascend910_9362"),
     "Ascend910_9372": _910_9372,

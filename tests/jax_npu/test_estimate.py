@@ -63,7 +63,7 @@ def test_the_simulator_counts_what_was_estimated(name):
     estimate, counted = jax_npu.estimate(program), report.total
     assert estimate.launches == counted.launches
     assert estimate.bytes == pytest.approx(counted.bytes_read + counted.bytes_written, rel=0.1)
-    assert estimate.seconds == pytest.approx(counted.modelled_seconds, rel=0.2)
+    assert estimate.device_seconds == pytest.approx(counted.modelled_seconds, rel=0.2)
     assert all(label in str(estimate) for label in report)
 
 

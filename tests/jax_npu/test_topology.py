@@ -212,9 +212,9 @@ def check_simulated_servers():
         for function, pieces in cases:
             for piece in pieces:
                 step, x = compiled(function, real, ids, piece)
-                seconds = jax_npu.estimate(step).seconds
+                seconds = jax_npu.estimate(step).device_seconds
                 planned = jax_npu.estimate(compiled(function, described, ids, piece)[0])
-                assert planned.seconds == seconds
+                assert planned.seconds == jax_npu.estimate(step).seconds
                 x = jax.device_put(np.ones(x.shape, x.dtype), x.sharding)
                 with profile() as report:
                     step(x).block_until_ready()

@@ -6,6 +6,9 @@ says, for each operand, that it is given that way. A third operand is a bias alo
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import ml_dtypes
 
 from stablehlo_lowering.ir import ops
@@ -25,6 +28,7 @@ from stablehlo_lowering.ir.graph import (
     Value,
     base,
     is_used_once,
+    locate,
     replay,
     under_views,
 )
@@ -59,6 +63,12 @@ def _rounded_in_range(x: Value) -> Value:
     return ops.convert(ops.select(ops.apply("is_finite", x, dtype=BOOL), inside, x), BF16)
 
 
+def _in_place_of(product: Op, operands: Sequence[Value], type_: Type, **changes: Any) -> Value:
+    """A product that takes over the work of its user is still reported under its own name."""
+    locate(product.location)
+    return replay(product, operands, [type_], **changes)[0]
+
+
 @RULES.rule("convert")
 def _narrowed_result(op: Op) -> Value | None:
     """The library rounds a product to its operands' type by itself.
@@ -77,7 +87,7 @@ def _narrowed_result(op: Op) -> Value | None:
     if not (all(narrow) or (any(narrow) and dtype == BF16 and "may_narrow" in product.attrs)):
         return None
     operands = [y if y.dtype == dtype else _rounded_in_range(y) for y in operands]
-    (result,) = replay(product, operands, [Type(product.result.shape, dtype)], hf32=False)
+    result = _in_place_of(product, operands, Type(product.result.shape, dtype), hf32=False)
     return ops.viewed_like(x, result)
 
 
@@ -116,7 +126,7 @@ def _transposed_result(op: Op) -> Value | None:
         return None
     swapped = tuple(not flag for flag in product["swapped"][::-1])
     type_ = Type((*batch, columns, rows), product.result.dtype)
-    (flipped,) = replay(product, product.operands[::-1], [type_], swapped=swapped)
+    flipped = _in_place_of(product, product.operands[::-1], type_, swapped=swapped)
     return strided_view(flipped, both, op.result.shape)
 
 
@@ -131,5 +141,6 @@ def _bias(op: Op) -> Value | None:
         (bias,), shape = view.operands, product.result.shape
         if bias.dtype == product.operands[0].dtype and bias.size == shape[1]:
             if window_of(view) == Strided.of(shape, (0, 1)):
-                return ops.reshape(replay(product, [*product.operands, bias])[0], op.result.shape)
+                biased = _in_place_of(product, [*product.operands, bias], product.result.type)
+                return ops.reshape(biased, op.result.shape)
     return None

@@ -1,28 +1,27 @@
-"""Adds up what a whole plan costs, by the source that each step comes from."""
+"""Gives a finished program the cost of each step, and finds the arrays that fill its memory."""
 
 from __future__ import annotations
 
 import heapq
-import math
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
+from stablehlo_lowering import program
+from stablehlo_lowering.cost import machine
 from stablehlo_lowering.cost.machine import Timing
 from stablehlo_lowering.ir.graph import Value, base
 from stablehlo_lowering.ir.kernel import KernelCode
-from stablehlo_lowering.program.cost import Array, Cost, Row
-from stablehlo_lowering.schedule.estimate.remarks import (
-    float64_remarks,
-    long_row_remarks,
-)
+from stablehlo_lowering.program.cost import Array, Cost, Kind, Machine, StepCost
+from stablehlo_lowering.program.timeline import run_of, timed
+from stablehlo_lowering.schedule.estimate.assumptions import assumption_of
+from stablehlo_lowering.schedule.estimate.remarks import float64_remarks, long_row_remarks
 from stablehlo_lowering.schedule.estimate.timings import timings_of
 from stablehlo_lowering.schedule.liveness import sum_over_time
 from stablehlo_lowering.schedule.memory import Interface
-from stablehlo_lowering.schedule.task import Stream
 from stablehlo_lowering.schedule.work import (
+    Batch,
     Control,
     Done,
+    Move,
     Plan,
     Start,
     Storage,
@@ -32,108 +31,101 @@ from stablehlo_lowering.schedule.work import (
     stream_of,
 )
 from stablehlo_lowering.target import Target
+from stablehlo_lowering.target.chips import CUBE_SIDE, HOST
 
 _MOST_ARRAYS = 10
 
 
-class _Charge(NamedTuple):
-    """A step that runs so many `times`, or in a `while` loop so many times in each trip."""
-
-    label: str
-    timing: Timing
-    times: int = 1
-    is_in_while: bool = False
-    hidden: float = 0.0  # The part of its time during which other work runs.
-
-    @property
-    def seconds(self) -> float:
-        return (self.timing.seconds - self.hidden) * self.times
-
-
 def cost_of(
     plan: Plan,
+    steps: Sequence[program.Step],
     codes: Mapping[Work, KernelCode],
     interface: Interface,
     remarks: Sequence[str],
     target: Target,
 ) -> Cost:
-    """`codes` has our kernels as they were finally written."""
+    """`steps` are the linked plan. `codes` has our kernels as they were finally written."""
     timings = timings_of(plan, codes, target)
-    rows = _rows(_charges(plan, timings))
+    costs = tuple(_step_costs(plan, steps, codes, timings))
+    rows = run_of(timed(steps, costs, Machine()), trips={}).device_rows()
     return Cost(
         flops=sum(x.flops for x in timings.values()),
         bytes_accessed=sum(x.bytes for x in timings.values()),
         launches=len(timings),
-        rows=rows,
+        steps=costs,
+        rows=tuple(rows),
         largest=_largest_at_peak(plan, interface),
         remarks=(*remarks, *float64_remarks(plan, rows), *long_row_remarks(plan)),
+        machine=_machine(target),
     )
 
 
-def _charges(plan: Plan, timings: dict[Work, Timing]) -> list[_Charge]:
-    """Follows the main stream's clock. A transfer is charged for as long as it is waited for."""
-    charges: list[_Charge] = []
-    clock, streams = 0.0, defaultdict[Stream, float](float)
-    pending: dict[Stream, list[tuple[Start, float]]] = defaultdict(list)  # Each with its end.
+def _machine(target: Target) -> Machine:
+    one_block = machine.cube_seconds(target, 1, CUBE_SIDE, CUBE_SIDE, CUBE_SIDE, itemsize=2)
+    chip, flop_rate = target.chip, 2 * CUBE_SIDE**3 / one_block
+    return Machine(target.soc, flop_rate, chip.memory_rate, HOST.replay_seconds, chip.assumptions)
 
-    def wait(stream: Stream, until: float) -> None:
-        nonlocal clock
-        while pending[stream] and pending[stream][0][1] <= until:
-            start, end = pending[stream].pop(0)
-            exposed = min(max(end - clock, 0), timings[start].seconds)
-            charges.append(
-                _Charge(label_of(start), timings[start], hidden=timings[start].seconds - exposed)
-            )
-            clock = max(clock, end)
 
-    for work in plan.work:
+def _step_costs(
+    plan: Plan,
+    steps: Sequence[program.Step],
+    codes: Mapping[Work, KernelCode],
+    timings: Mapping[Work, Timing],
+) -> Iterator[StepCost]:
+    linked = program.walk(steps)
+    for work in plan.walk():
+        step = next(linked)
+        if isinstance(work, Start | Done):
+            yield StepCost(launch_seconds=HOST.event_seconds)
         if isinstance(work, Start):
-            streams[work.stream] = max(clock, streams[work.stream]) + timings[work].seconds
-            pending[work.stream].append((work, streams[work.stream]))
-        elif isinstance(work, Done):
-            ends = (end for start, end in pending[work.start.stream] if start is work.start)
-            wait(work.start.stream, next(ends, 0))
-        else:
-            inside = [work, *(x for inner in plans_of(work) for x in inner.walk())]
-            for stream in filter(None, dict.fromkeys(map(stream_of, inside))):
-                wait(stream, math.inf)  # Its own transfers queue behind those that are running.
-            own = (
-                _control_charges(work, timings)
-                if isinstance(work, Control)
-                else [_Charge(label_of(work), timings[work])]
-            )
-            charges += own
-            clock += sum(x.seconds for x in own)
-    return charges
+            yield _step_cost(work, next(linked), timings[work], None)
+        elif isinstance(work, Control):
+            wait = HOST.wait_seconds if work.selector else 0
+            yield StepCost(label_of(work), wait_seconds=wait, assumption=assumption_of(step, None))
+        elif not isinstance(work, Done):
+            code = codes.get(work.parts[0] if isinstance(work, Batch) else work)
+            yield _step_cost(work, step, timings[work], code)
 
 
-def _control_charges(work: Control, timings: dict[Work, Timing]) -> list[_Charge]:
-    """A branch counts as its slowest case."""
-    inner = [_charges(x, timings) for x in work.plans]
-    if work.op.name == "case":
-        return max(inner, key=lambda charges: sum(x.seconds for x in charges))
-    if work.op.name == "while":
-        return [x._replace(is_in_while=True) for charges in inner for x in charges]
-    return [x._replace(times=x.times * work.op["count"]) for x in inner[0]]
-
-
-def _rows(charges: list[_Charge]) -> tuple[Row, ...]:
-    groups: dict[tuple[str, bool], list[_Charge]] = defaultdict(list)
-    for charge in charges:
-        groups[charge.label, charge.is_in_while].append(charge)
-    rows = (
-        Row(
-            label,
-            seconds=sum(x.seconds for x in group),
-            bytes=sum(x.timing.bytes * x.times for x in group),
-            launches=sum(x.times for x in group),
-            bound=max(group, key=lambda x: x.timing.seconds * x.times).timing.bound,
-            is_in_while=is_in_while,
-            hidden_seconds=sum(x.hidden * x.times for x in group),
-        )
-        for (label, is_in_while), group in groups.items()
+def _step_cost(work: Work, step: program.Step, timing: Timing, code: KernelCode | None) -> StepCost:
+    assert hasattr(step, "label")
+    kind = _kind(step, timing, code)
+    if isinstance(step, program.Launch | program.Copy | program.HostCallback):
+        launch = HOST.launch_seconds
+    else:
+        launch = HOST.attention_seconds if kind == "attention" else HOST.library_seconds
+    # No stream takes a copy within the host.
+    waits = isinstance(work, Move) and work.reads[0].on_host and work.writes[0].on_host
+    waits |= isinstance(step, program.HostCallback | program.RaggedAllToAll)
+    return StepCost(
+        step.label,
+        kind,
+        float(timing.seconds),
+        int(timing.bytes),
+        int(timing.flops),
+        timing.bound,
+        launch_seconds=launch,
+        wait_seconds=HOST.wait_seconds * waits,
+        stream=stream_of(work),
+        assumption=assumption_of(step, code),
     )
-    return tuple(sorted(rows, key=lambda row: -row.seconds))
+
+
+def _kind(step: program.Step, timing: Timing, code: KernelCode | None) -> Kind:
+    """One of our kernels that has no product counts as memory if that is what bounds it."""
+    name = code.name if code else step.name if isinstance(step, program.LibraryCall) else ""
+    if "attention" in name.lower():
+        return "attention"
+    if code is not None and not code.uses_cube:
+        return "memory" if timing.bound == "memory" else "vector"
+    match step:
+        case program.Copy():
+            return "memory"
+        case program.Collective() | program.RaggedAllToAll():
+            return "collectives"
+        case program.HostCallback():
+            return "host"
+    return "products"
 
 
 def _largest_at_peak(plan: Plan, interface: Interface) -> tuple[Array, ...]:

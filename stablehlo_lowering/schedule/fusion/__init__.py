@@ -6,9 +6,10 @@ over flat index expressions (`members`), which are then merged where their domai
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
 
-from stablehlo_lowering.cost.arithmetic import calls_of
+from stablehlo_lowering.cost.arithmetic import lane_cost
 from stablehlo_lowering.ir.addressing import domain as domains
 from stablehlo_lowering.ir.definitions import Role
 from stablehlo_lowering.ir.graph import Graph, Op, Value, base
@@ -25,6 +26,8 @@ from stablehlo_lowering.schedule.fusion.merging import merged_groups
 from stablehlo_lowering.schedule.ordering import runnable
 from stablehlo_lowering.schedule.task import Block, Task
 from stablehlo_lowering.target import Target
+
+_SCALAR_SLOWDOWN = 64  # A vector cycle covers so many lanes.
 
 
 def fuse(graph: Graph, target: Target, copies: int = 1) -> Block:
@@ -73,13 +76,26 @@ def _fusion(
         body = members.lower(pieces, group.domain, only=kept)
     reads = tuple(dict.fromkeys(x.value for x in body.loads))
     writes = tuple(dict.fromkeys(x.target for x in kept))
-    # Users know a kernel best by its reduction, or else by its longest operation.
     computed = [x.op for x in body.expressions if x.kind not in ("load", "constant")]
-    namesake = max(
-        [*computed[::-1], group.operations[-1]],
-        key=lambda op: (op.role is Role.REDUCING, op.results[0].size, calls_of(op)),
+    yield Task(
+        _namesake(computed) if computed else group.operations[-1], body, reads, writes, tuple(ties)
     )
-    yield Task(namesake, body, reads, writes, tuple(ties))
+
+
+def _namesake(computed: list[Op]) -> Op:
+    """Finds the costliest line of the source, and of that the reduction or the costliest step."""
+    lines: dict[Hashable, list[Op]] = defaultdict(list)
+    for op in reversed(computed):
+        lines[op.location.statement()].append(op)
+    costliest = max(lines.values(), key=lambda ops: sum(map(_effort, ops)))
+    return max(costliest, key=lambda op: (op.role is Role.REDUCING, _effort(op)))
+
+
+def _effort(op: Op) -> int:
+    cost = lane_cost(op)
+    return (cost.cycles + _SCALAR_SLOWDOWN * cost.scalar_operations) * max(
+        x.size for x in (*op.operands, *op.results)
+    )
 
 
 def _filled(value: Value, user: Op | None, tasks: list[Task]) -> Value:

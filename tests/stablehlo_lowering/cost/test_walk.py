@@ -22,7 +22,7 @@ def test_the_simulator_agrees_with_the_walk(kind):
     with profile() as report:
         jax.block_until_ready(program(*placed))
     estimate, counted = jax_npu.estimate(program), report.total
-    assert estimate.seconds == pytest.approx(counted.modelled_seconds, rel=0.2)
+    assert estimate.device_seconds == pytest.approx(counted.modelled_seconds, rel=0.2)
     assert estimate.bytes == pytest.approx(counted.bytes_read + counted.bytes_written, rel=0.1)
 
 

@@ -1,0 +1,1 @@
+"""What `jax_npu.estimate` shows: its rows, its assumptions, and their text and HTML."""
