@@ -63,7 +63,7 @@ class Estimate:
             )
         if self._host_verdict:
             summary.append(self._host_verdict)
-        rows, remarks = rolled_up(self._rows), notes.counted(self._cost.remarks)
+        rows, remarks = rolled_up(self._rows), [*notes.counted(self._cost.remarks)]
         return Page(summary, self.seconds_by_kind, rows, self.assumptions, remarks, self._cost)
 
 

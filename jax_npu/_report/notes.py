@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from stablehlo_lowering.program.cost import Row
@@ -11,6 +12,7 @@ from stablehlo_lowering.program.timeline import Run, Timed
 _LAUNCHING = "launching steps, while the device is idle"
 _LEAST_IDLE_SECONDS = 1e-12  # Less is a rounding error.
 _BOUNDING_SHARE = 0.1
+_LAYER_NUMBER = re.compile(r"(?<=[\w/])(?<!\d)\d+(?=\)*/)")
 
 
 def host_rows(run: Run) -> list[Row]:
@@ -65,6 +67,11 @@ def assumptions_of(run: Run, loops: Sequence[Timed], trips: Mapping[Timed, int])
     yield "Calls follow each other with no pause, and Python takes no time."
 
 
-def counted(remarks: Sequence[str]) -> list[str]:
-    """Layers repeat each other's remarks."""
-    return [x if count == 1 else f"{x} [{count} times]" for x, count in Counter(remarks).items()]
+def counted(remarks: Sequence[str]) -> Iterator[str]:
+    """Layers repeat each other's remarks, but for the numbers in their scopes."""
+    alike: dict[str, list[str]] = defaultdict(list)
+    for remark in remarks:
+        alike[_LAYER_NUMBER.sub("*", remark)].append(remark)
+    for pattern, group in alike.items():
+        text = pattern if len(set(group)) > 1 else group[0]
+        yield text + f" [{len(group)} times]" * (len(group) > 1)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec import structs
@@ -14,6 +15,7 @@ from stablehlo_lowering.program.cost import Row, split_label
 
 # A table keeps as much detail as lets so many rows cover such a share of the time.
 _FIRST_ROWS, _COVERED_SHARE = 15, 0.9
+_FEWEST_LINES = 5  # So many source lines keep rows of their own in any case.
 
 _TITLE = re.compile(r"[\w -]+: ")
 _NUMBER = re.compile(r"(?<![^\W_])\d+\b|(?<=[A-Za-z])\d+(?=\)*/)")  # In Dense_3, 3/ or layer3/.
@@ -22,7 +24,7 @@ _RECOMPUTING = ("checkpoint", "remat", "remat2", "rematted_computation", "")
 
 
 class RolledRow(NamedTuple):
-    """A row that stands for the same work in so many numbered `layers`."""
+    """A row that stands for the same work in so many `layers`."""
 
     row: Row
     layers: int = 1
@@ -43,8 +45,11 @@ def _in_either_pass(scope: str) -> str:
     """The scope without JAX's marks of the forward, the recomputing and the backward pass."""
     while (inner := _DERIVATIVE.sub(r"\1", scope)) != scope:
         scope = inner
-    # A recomputed function's scopes start again from the outermost.
-    return "/".join(dict.fromkeys(x for x in scope.split("/") if x not in _RECOMPUTING))
+    names: list[str] = []
+    for name in scope.split("/"):  # A recomputed function's scopes start again from the outermost.
+        if name not in _RECOMPUTING and (name not in names or name == "*" or name.isdigit()):
+            names.append(name)
+    return "/".join(names)
 
 
 def _operation(scope: str) -> str:
@@ -61,18 +66,42 @@ _LIKENESSES: tuple[Callable[[str], Hashable], ...] = (
 
 
 def rolled_up(rows: Sequence[Row]) -> list[RolledRow]:
-    """Slowest first. Rows of different source lines or kinds of work always stay apart."""
+    """Slowest first. Different kinds of work always stay apart."""
     wanted = _COVERED_SHARE * sum(row.seconds for row in rows)
-    for likeness in _LIKENESSES:
-        groups: dict[Hashable, list[Row]] = defaultdict(list)
-        for row in rows:
-            title, scope, source = _parts(row.label)
-            key = likeness(scope) if source else _without_numbers(scope)
-            groups[title, key, source, row.kind, row.is_counted_once].append(row)
-        rolled = sorted(map(_merged, groups.values()), key=lambda x: -x.row.seconds)
-        if sum(x.row.seconds for x in rolled[:_FIRST_ROWS]) >= wanted:
+    for groups in _groupings(rows):
+        if sum(map(_seconds, groups[:_FIRST_ROWS])) >= wanted:
             break
-    return rolled
+    return [*map(_merged, groups)]
+
+
+def _groupings(rows: Sequence[Row]) -> Iterator[list[list[Row]]]:
+    """Ever coarser ones. At last, all but the slowest lines give way to their files."""
+    for likeness in _LIKENESSES:
+        yield (by_line := _grouped(rows, functools.partial(_line_key, likeness)))
+    for kept in range(_FIRST_ROWS - 1, _FEWEST_LINES - 1, -1):
+        by_file = _grouped([row for group in by_line[kept:] for row in group], _file_of)
+        yield sorted(by_line[:kept] + by_file, key=_seconds, reverse=True)
+
+
+def _grouped(rows: Sequence[Row], key: Callable[[Row], Hashable]) -> list[list[Row]]:
+    groups: dict[Hashable, list[Row]] = defaultdict(list)
+    for row in rows:
+        groups[key(row), row.kind, row.is_counted_once].append(row)
+    return sorted(groups.values(), key=_seconds, reverse=True)
+
+
+def _line_key(likeness: Callable[[str], Hashable], row: Row) -> Hashable:
+    title, scope, source = _parts(row.label)
+    return title, likeness(scope) if source else _without_numbers(scope), source
+
+
+def _file_of(row: Row) -> str:
+    """A row with no source line stands for itself."""
+    return split_label(row.label)[1].partition(":")[0] or _without_numbers(row.label)
+
+
+def _seconds(rows: Sequence[Row]) -> float:
+    return sum(row.seconds for row in rows)
 
 
 def total_of(rows: Sequence[Row], label: str) -> Row:
@@ -83,7 +112,7 @@ def total_of(rows: Sequence[Row], label: str) -> Row:
     return structs.replace(
         max(rows, key=lambda row: row.seconds),
         label=label,
-        seconds=sum(row.seconds for row in rows),
+        seconds=_seconds(rows),
         bytes=sum(row.bytes for row in rows),
         launches=sum(row.launches for row in rows),
         bound=max(bounds, key=bounds.__getitem__),
@@ -95,9 +124,14 @@ def _merged(rows: list[Row]) -> RolledRow:
     if len(rows) == 1:
         return RolledRow(rows[0])
     rows.sort(key=lambda row: -row.seconds)
-    title, _, source = _parts(rows[0].label)
-    scopes = [_parts(row.label)[1] for row in rows]
-    layers = max(Counter(map(_without_numbers, set(scopes))).values())
+    lines = list(dict.fromkeys(_parts(row.label)[::2] for row in rows))
+    if len(lines) > 1:
+        named = dict.fromkeys(source.split(" from ")[0].rpartition(":")[2] for _, source in lines)
+        label = f"other lines of {_file_of(rows[0])}: {', '.join(_first_few(list(named)))}"
+        return RolledRow(total_of(rows, label))
+    (title, source), scopes = lines[0], [_parts(row.label)[1] for row in rows]
+    endings = (_without_numbers(x).split("/")[-2:] for x in set(map(_in_either_pass, scopes)))
+    layers = max(Counter(map(tuple, endings)).values())
     if len(set(map(_without_numbers, scopes))) > 1:
         scopes = [*map(_in_either_pass, scopes)]
     places = list(dict.fromkeys(scope.rpartition("/")[0] for scope in scopes))
@@ -125,5 +159,8 @@ def _shared_start(paths: list[list[str]]) -> list[str]:
 def _either(names: list[str]) -> str:
     if len(names) > 1:
         names = list(dict.fromkeys(_without_numbers(f"{x}/")[:-1] for x in names))
-    shown = [*names[:3], "..."] if len(names) > 4 else names
-    return names[0] if len(names) == 1 else "{" + ",".join(shown) + "}"
+    return names[0] if len(names) == 1 else "{" + ",".join(_first_few(names)) + "}"
+
+
+def _first_few(names: list[str]) -> list[str]:
+    return [*names[:3], "..."] if len(names) > 4 else names

@@ -125,7 +125,30 @@ def test_passes_and_then_scopes_of_one_line_merge_in_a_long_table():
 
     assert labels(*rows(7, "qk")) == {f"m/{x}/exp (a.py:{n})": 1 for n in range(7) for x in "qk"}
     assert labels(*rows(9, "qk")) == {f"m/{{q,k}}/exp (a.py:{n})": 1 for n in range(9)}
-    assert len(labels(*rows(40, "qk"))) == 40
+
+
+def test_minor_lines_merge_by_file_as_a_last_resort():
+    rows = [Row(f"m/exp ({'ab'[n % 2]}.py:{n})", "vector", 100.0 - n) for n in range(60)]
+    rolled = [x.row for x in rolled_up(rows)]
+    assert sum(x.seconds for x in rolled) == sum(x.seconds for x in rows)
+    assert [x.label for x in rolled[:2]] == [
+        "other lines of a.py: 14, 16, 18, ...",
+        "other lines of b.py: 15, 17, 19, ...",
+    ]
+    assert rolled[2:] == rows[:14]
+
+
+def test_remarks_of_numbered_layers_are_printed_once():
+    def model(x, y):
+        for n in range(3):
+            with jax.named_scope(f"layer_{n}"):
+                x = jax.nn.dot_product_attention(x, x, x)
+        with jax.named_scope("layer_3"):
+            return x, jax.nn.dot_product_attention(y, y, y)
+
+    text = str(jax_npu.estimate(compiled(model, half(1, 512, 2, 64), half(1, 1024, 2, 64))))
+    remarks = [x for x in text.splitlines() if x.startswith("attention of")]
+    assert sorted(("layer_*" in x, x.endswith("[3 times]")) for x in remarks) == [(0, 0), (1, 1)]
 
 
 def test_html_has_bars_and_escapes_the_users_text():
