@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "ascend_simulator/acl/control.h"
+#include "ascend_simulator/core/recent_work.h"
 
 namespace ascend_simulator {
 
@@ -19,6 +20,7 @@ struct Device {
   std::atomic<int> streams{1};                  // The default stream counts.
   std::atomic<bool> reaches[kMaxDevices] = {};  // Peer access is one-way.
   alignas(64) char hardware_sync_area[64] = {};
+  mutable RecentWork recent_work;  // Only the time model looks at it.
 };
 
 // The device of the calling thread's context.

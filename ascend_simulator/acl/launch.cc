@@ -150,6 +150,7 @@ ASCEND_EXPORT aclError aclrtLaunchKernelWithHostArgs(aclrtFuncHandle function_ha
       launch.argument_bytes = arguments.size();
       launch.checking = machine.checking;
       launch.chip = machine.chip;
+      launch.recent_work = &function->device.recent_work;
       launch.iteration_limit = machine.iteration_limit;
       Footprint footprint;
       if (launch.checking) {

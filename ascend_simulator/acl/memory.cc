@@ -257,11 +257,14 @@ ASCEND_EXPORT aclError aclrtMemcpyAsync(void* destination, size_t capacity, cons
             ACL_ERROR_RT_FEATURE_NOT_SUPPORT, "the peer cannot reach this memory (injected)");
     const bool is_pageable = kind != ACL_MEMCPY_DEVICE_TO_DEVICE && transfer.IsPageable();
     if (is_pageable) RequireNotCapturing(*stream, "a copy of pageable memory");
-    stream->Submit([transfer, is_pageable] {
+    stream->Submit([transfer, is_pageable, &device = stream->device] {
       Require(is_pageable || !transfer.IsPageable(), ACL_ERROR_RT_PARAM_INVALID,
               "a copy is not in live memory");
       transfer.Run();
-      if (Profiling()) RecordCopy(*machine.chip, transfer.route(), transfer.size);
+      if (!Profiling()) return;
+      RecordCopy(*machine.chip, device.recent_work, transfer.route(),
+                 Accesses::Whole(transfer.source, transfer.size),
+                 Accesses::Whole(transfer.destination, transfer.size));
     });
     if (is_pageable) stream->Drain();  // Such a copy returns only when it is done.
   });

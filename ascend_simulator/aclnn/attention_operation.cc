@@ -142,10 +142,11 @@ class AttentionCall {
     const auto maximum = StageStatistic(results.maximum, !backward);
     const auto sum = StageStatistic(results.sum, !backward);
     const auto bias = Bias(), mask = Mask();
-    operation_.CountKernel(AttentionKernel(
-        {p().batch * p().heads, p().queries, p().keys, p().head_size, p().band,
-         ElementBytes(p().type), p().batch * p().key_heads, p().value_size, machine.deterministic},
-        backward));
+    operation_.CountKernel(
+        AttentionKernel({p().batch * p().heads, p().queries, p().keys, p().head_size, p().band,
+                         ElementBytes(p().type), p().batch * p().key_heads, p().value_size,
+                         machine.deterministic, a_.mask != nullptr},
+                        backward));
     return [=, sizes = problem_, triangle = TakesTriangle()](const Operation::Buffers& at) {
       AttentionProblem problem = sizes;
       problem.query = query(at), problem.key = key(at), problem.value = value(at);

@@ -181,7 +181,9 @@ void CountWork(Operation& operation, int computed, int64_t groups, const aclTens
                                visited.Elements() / visited.shape[1],
                                ElementBytes(x.type)};
   operation.CountKernel(ConvolutionKernel(sizes, computed == kWeight));
-  for (const aclTensor* tensor : {&x, &w, &y}) operation.CountConversion(*tensor);
+  operation.CountConversion(x);
+  operation.CountConversion(w, ConvertedBy::kFilterKernel);
+  operation.CountConversion(y);
 }
 
 aclTensor Gradient(Operation& operation, const char* name, const aclTensor* handle,

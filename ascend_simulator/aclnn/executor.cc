@@ -124,7 +124,7 @@ void Execute(const char* name, void* workspace, uint64_t workspace_size, aclOpEx
     }
     Poison(buffers.back(), ranges.back().size);
     buffers.pop_back();
-    operation->Run(std::move(buffers));
+    operation->Run(std::move(buffers), device.recent_work);
   });
 }
 

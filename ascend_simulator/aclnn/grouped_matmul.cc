@@ -125,17 +125,23 @@ Operation GroupedMatmul(const aclTensor* x_handle, const aclTensor* weight_handl
   RequireValid(by_rows || !IsTransposedView(weight.layout),
                "with groupType 2, the weight must not be a transposed view");
 
-  operation.CountKernel(
-      MatmulKernel({groups, by_rows ? ModelledGroupSize(m, groups) : m, n,
-                    by_rows ? k : ModelledGroupSize(k, groups), ElementBytes(x.type)}));
   const FloatArray lhs = operation.Read(x_handle), rhs = operation.Read(weight_handle);
   const FloatArray result = operation.WriteRowMajor(out_handle);
   const int list_buffer = operation.Access(list_handle, /*is_output=*/false);
-  operation.AddStep([=](const Operation::Buffers& at) {
+  const auto read_bounds = [=](const Operation::Buffers& at) {
     const auto* entries = reinterpret_cast<const int64_t*>(at[list_buffer]);
+    return GroupBounds(entries, list, list_type, by_rows ? m : k);
+  };
+  operation.CountKernel([=](const Operation::Buffers& at) {
+    const Dims bounds = read_bounds(at);
+    int64_t in_use = 0;
+    for (int64_t g = 0; g < groups; ++g) in_use += bounds[g] < bounds[g + 1];
+    return GroupedKernel({{groups, m, n, k, ElementBytes(x.type)}, by_rows, bounds.back(), in_use});
+  });
+  operation.AddStep([=](const Operation::Buffers& at) {
     const auto multiply = by_rows ? MultiplyGroupsOfRows : MultiplyGroupsOfDepth;
-    multiply(GroupBounds(entries, list, list_type, by_rows ? m : k), Operation::Address(at, lhs),
-             lhs.layout, Operation::Address(at, rhs), rhs.layout, Operation::Address(at, result));
+    multiply(read_bounds(at), Operation::Address(at, lhs), lhs.layout, Operation::Address(at, rhs),
+             rhs.layout, Operation::Address(at, result));
   });
   return operation;
 }

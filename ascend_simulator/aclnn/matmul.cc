@@ -98,7 +98,8 @@ Operation Matmul(const char* name, Ranks ranks, const aclTensor* bias_handle,
   operation.Contract(loops, bias_handle ? Writes::kAdd : Writes::kReplace, left, right, result);
   operation.CountKernel(
       MatmulKernel({Count(loops.batch), Count(loops.rows), Count(loops.columns), Count(loops.depth),
-                    std::max(ElementBytes(lhs.type), ElementBytes(rhs.type))}));
+                    std::max(ElementBytes(lhs.type), ElementBytes(rhs.type))},
+                   lhs.layout.strides.back() != 1));
   return operation;
 }
 

@@ -228,36 +228,53 @@ void Operation::CountConversion(const aclTensor& tensor, ConvertedBy kind) {
   CountWorkspace(tensor.layout.Elements() * ElementBytes(tensor.type));
 }
 
-void Operation::Run(Buffers buffers) const {
+void Operation::Run(Buffers buffers, RecentWork& recent) const {
   buffers.push_back(Staging(staged_bytes_));
   for (const Step& step : steps_) step(buffers);
   for (const Step& step : write_backs_) step(buffers);
-  if (Profiling()) RecordWork();
+  if (Profiling()) RecordWork(buffers, recent);
 }
 
-void Operation::RecordWork() const {
+void Operation::RecordWork(const Buffers& buffers, RecentWork& recent) const {
   const Chip& chip = *machine.chip;
   Counters work;
   work.launches = 1;
   work.blocks = chip.cube_cores;
-  for (const Parameter& parameter : parameters_) {
+  std::vector<Accesses> reads, writes;
+  for (size_t i = 0; i < parameters_.size(); ++i) {
+    const Parameter& parameter = parameters_[i];
     if (!parameter.accessed) continue;
-    (parameter.is_output ? work.bytes_written : work.bytes_read) += Bytes(parameter.tensor);
+    const aclTensor& tensor = parameter.tensor;
+    Accesses range =
+        Accesses::Whole(buffers[i], tensor.layout.Extent() * ElementBytes(tensor.type));
+    range.bytes = Bytes(tensor);
+    (parameter.is_output ? writes : reads).push_back(range);
+    (parameter.is_output ? work.bytes_written : work.bytes_read) += range.bytes;
   }
-  const Traffic traffic = Traffic::Streamed(work.bytes_read, work.bytes_written);
-  double useful_cycles = 0;
-  for (const CubeKernel& kernel : kernels_) {
-    useful_cycles += kernel.useful_cycles;
-    work.modelled_seconds += kernel.seconds(chip, MemorySeconds(chip, traffic));
+  std::vector<CubeKernel> kernels;
+  for (const KernelOfData& kernel_of : kernels_) {
+    kernels.push_back(kernel_of(buffers));
+    work.bytes_read -= kernels.back().unread_bytes;
+    work.bytes_written -= kernels.back().unwritten_bytes;
+    if (kernels.back().unwritten_bytes) writes.clear();  // L2 holds only a part of the result.
   }
-  work.roofline_seconds = std::max(LeastMemorySeconds(chip, traffic),
-                                   useful_cycles / (chip.cube_cores * chip.clock_hz));
+  Traffic traffic = Traffic::Streamed(work.bytes_read, work.bytes_written);
   for (const auto& [tensor, kind] : conversions_) {
     const int64_t elements = tensor.layout.Elements();
     work.bytes_read += elements * ElementBytes(tensor.type);
     work.bytes_written += elements * ElementBytes(tensor.type);
     work.modelled_seconds += ConversionSeconds(chip, elements, ElementBytes(tensor.type), kind);
   }
+  const auto arrival = recent.Admit(chip, reads, writes, work.bytes_read + work.bytes_written);
+  traffic.cached = std::min(arrival.cached_bytes, traffic.read);
+  work.modelled_seconds += arrival.gap_seconds;
+  double useful_cycles = 0;
+  for (const CubeKernel& kernel : kernels) {
+    useful_cycles += kernel.useful_cycles;
+    work.modelled_seconds += kernel.seconds(chip, traffic);
+  }
+  work.roofline_seconds = std::max(LeastMemorySeconds(chip, traffic),
+                                   useful_cycles / (chip.cube_cores * chip.clock_hz));
   Record(name_, work);
 }
 

@@ -12,6 +12,7 @@
 #include "ascend_simulator/aclnn/contraction.h"
 #include "ascend_simulator/aclnn/tensor.h"
 #include "ascend_simulator/aclnn/time_model.h"
+#include "ascend_simulator/core/recent_work.h"
 
 namespace ascend_simulator {
 
@@ -40,6 +41,7 @@ class Operation {
   // The address of each parameter's first element, then the staged copies.
   using Buffers = std::vector<char*>;
   using Step = std::function<void(const Buffers&)>;
+  using KernelOfData = std::function<CubeKernel(const Buffers&)>;
   using Types = std::vector<aclDataType>;
   static inline const Types kFloatTypes{ACL_FLOAT, ACL_FLOAT16, ACL_BF16};
 
@@ -75,7 +77,10 @@ class Operation {
 
   // For the modelled time: the kernels that a card would run, and the tensors that it would
   // convert.
-  void CountKernel(CubeKernel kernel) { kernels_.push_back(std::move(kernel)); }
+  void CountKernel(CubeKernel kernel) {
+    CountKernel([=](const Buffers&) { return kernel; });
+  }
+  void CountKernel(KernelOfData kernel) { kernels_.push_back(std::move(kernel)); }
   void CountConversion(const aclTensor& tensor, ConvertedBy kind = ConvertedBy::kOwnKernel);
   void CountWorkspace(uint64_t bytes) { workspace_bytes_ += bytes; }
 
@@ -85,14 +90,14 @@ class Operation {
   uint64_t workspace_bytes() const { return workspace_bytes_; }
 
   // Takes the address of each parameter.
-  void Run(Buffers buffers) const;
+  void Run(Buffers buffers, RecentWork& recent) const;
 
  private:
   aclTensor Declare(const char* name, const aclTensor* handle, bool is_output, const Types& types);
   FloatArray Stage(const TensorLayout& layout, const Padding& padding);
   FloatArray Widen(int buffer, const TensorLayout& like, const Padding& padding);
   FloatArray NarrowAfterwards(int buffer, const TensorLayout& like, const Padding& padding);
-  void RecordWork() const;
+  void RecordWork(const Buffers& buffers, RecentWork& recent) const;
 
   const char* name_;
   bool hf32_;
@@ -100,7 +105,7 @@ class Operation {
   std::vector<Step> steps_, write_backs_;
   uint64_t staged_bytes_ = 0;
   uint64_t workspace_bytes_ = 512;  // Never nothing, so that every caller must provide one.
-  std::vector<CubeKernel> kernels_;
+  std::vector<KernelOfData> kernels_;
   std::vector<std::pair<aclTensor, ConvertedBy>> conversions_;
 };
 

@@ -209,7 +209,8 @@ Operation IntegerMatmul(const aclTensor* const (&handles)[2], const bool (&trans
       }
     }
   });
-  operation.CountKernel(MatmulKernel({out.Elements() / (m * n), m, n, k, sizeof(int8_t)}));
+  operation.CountKernel(MatmulKernel({out.Elements() / (m * n), m, n, k, sizeof(int8_t)},
+                                     lhs.layout.strides.back() != 1));
   return operation;
 }
 

@@ -8,14 +8,16 @@
 
 #include "ascend_simulator/aclnn/band.h"
 #include "ascend_simulator/core/chip.h"
+#include "ascend_simulator/core/memory_model.h"
 
 namespace ascend_simulator {
 
 // One of the library's kernels on the cube unit.
 struct CubeKernel {
   double useful_cycles;  // Summed over all cores, without padding.
-  // Takes the time that its operands and results need in memory.
-  std::function<double(const Chip&, double memory_seconds)> seconds;
+  // Takes the traffic of its operands and results.
+  std::function<double(const Chip&, const Traffic&)> seconds;
+  uint64_t unread_bytes = 0, unwritten_bytes = 0;  // Of those, if it skips a part.
 };
 
 // `batch` products of an m x k matrix and a k x n one.
@@ -24,7 +26,7 @@ struct Products {
   int element_bytes;
 };
 
-CubeKernel MatmulKernel(const Products& products);
+CubeKernel MatmulKernel(const Products& products, bool is_left_transposed);
 
 // A product of 16-bit rows with integer weights, which have a scale for each `group` if that is not
 // 0.
@@ -36,8 +38,15 @@ struct WeightQuantSizes {
 
 CubeKernel WeightQuantKernel(const WeightQuantSizes& sizes);
 
-// The size to give a grouped product's ragged axis. Only the device knows the true sizes.
-int64_t ModelledGroupSize(int64_t rows, int64_t groups);
+// A grouped product, whose batch is its groups. They divide its rows, or else its depth.
+struct GroupedSizes {
+  Products whole;
+  bool by_rows;
+  int64_t covered;  // How much of the divided axis is in some group.
+  int64_t groups_in_use;
+};
+
+CubeKernel GroupedKernel(const GroupedSizes& sizes);
 
 struct ConvolutionSizes {
   int64_t groups, inputs, outputs;  // Channels are those of one group.
@@ -53,13 +62,13 @@ struct AttentionSizes {
   Band band;
   int element_bytes;
   int64_t key_heads, value_size;  // The heads are again over the whole batch.
-  bool deterministic;
+  bool deterministic, has_mask;
 };
 
 CubeKernel AttentionKernel(const AttentionSizes& sizes, bool backward);
 
 // What the library does unasked, to bring a tensor into or out of the form that it needs.
-enum class ConvertedBy { kOwnKernel, kSameKernel };
+enum class ConvertedBy { kOwnKernel, kSameKernel, kFilterKernel };
 double ConversionSeconds(const Chip& chip, int64_t elements, int element_bytes, ConvertedBy kind);
 
 }  // namespace ascend_simulator

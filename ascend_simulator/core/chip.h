@@ -24,11 +24,12 @@ inline constexpr std::size_t kOnChipBytes = kL1Bytes + 2 * kL0Bytes + kL0CBytes;
 enum CoreIndex { kFirstVectorCore, kSecondVectorCore, kCubeCore, kCoresInBlock };
 inline constexpr const char* kCoreNames[] = {"vector core 0", "vector core 1", "the cube core"};
 
-// What a launch is assumed to cost: the least that the vendor has measured for any kernel in
-// hicann/cann-bench.
-inline constexpr double kLaunchSeconds = 3e-6;
+// The shortest kernels in cards, on all cores and on one. The line between them is assumed.
+inline constexpr double kLaunchSeconds = 3e-6, kLoneLaunchSeconds = 1.5e-6;
 
 struct Chip {
+  double l2_bytes() const { return l2_mib * double{1 << 20}; }
+
   std::string_view soc;
   int cube_cores;
   int vector_cores;

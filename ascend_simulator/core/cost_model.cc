@@ -1,6 +1,7 @@
 #include "ascend_simulator/core/cost_model.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "ascend_simulator/core/memory_model.h"
@@ -30,6 +31,7 @@ constexpr int kStartAndDrainCycles = 32;               // The middle of pto's 20
 // The start of a vector core's transfer, from pto's fit of 247 GiB/s, halved at 30 KB. It is
 // assumed for the cube's transfers too, for a scalar miss, and for a flag between cores.
 constexpr double kLatencySeconds = 120e-9;
+constexpr double kCastCycles = 1.3;  // For a repeat. The counters in cards give 1.2 to 1.4.
 // Fitted to pto's measured sort of 4,800 rows of 1,024 on an A3.
 constexpr double kSortCyclesPerElement = 3.6;
 
@@ -59,13 +61,14 @@ std::int64_t Bursts(const Layout& layout) {
 
 std::uintptr_t AddressOf(const std::byte* data) { return reinterpret_cast<std::uintptr_t>(data); }
 
-// The figures for arithmetic, select and copy are pto's. Those for compare, cast, transpose and
-// gather are assumed.
-int CyclesPerRepeat(const Routine& routine, const View* views) {
+// The figures for arithmetic, select and copy are pto's. Those for compare, transpose and gather
+// are assumed.
+double CyclesPerRepeat(const Routine& routine, const View* views) {
   if (routine.kind == Kind::kCopy || routine.kind == Kind::kBroadcast) return 1;
   if (routine.kind == Kind::kGather) return 2 + kBlocksPerRepeat;
   if (routine.kind == Kind::kCompress) return kCompressCycles;
   if (routine.name == "div") return 4;
+  if (routine.name.substr(0, 4) == "cast") return kCastCycles;
   const bool with_scalar = routine.operand_count == 3 && views[2].space == Space::kRegister;
   return with_scalar || routine.name == "abs" ? 1 : 2;
 }
@@ -97,10 +100,6 @@ void Merge(std::unordered_map<std::uint64_t, ArrayUse>& arrays, const BlockCost&
 }
 
 }  // namespace
-
-void Accesses::Add(const Accesses& more) {
-  *this = {std::min(begin, more.begin), std::max(end, more.end), bytes + more.bytes};
-}
 
 void BlockCost::Join(const BlockCost& other) {
   const double longest = std::max(counters.modelled_seconds, other.counters.modelled_seconds);
@@ -144,8 +143,8 @@ void Timeline::VectorCall(const Routine& routine, const View* views) {
   for (int i = 1; i < routine.operand_count && routine.kind != Kind::kGather; ++i) {
     blocks = std::max(blocks, Blocks(*views[i].layout));
   }
-  std::int64_t cycles =
-      kStartAndDrainCycles + CeilDivide(blocks, kBlocksPerRepeat) * CyclesPerRepeat(routine, views);
+  std::int64_t cycles = kStartAndDrainCycles + std::lround(CeilDivide(blocks, kBlocksPerRepeat) *
+                                                           CyclesPerRepeat(routine, views));
   const Layout& source = *views[routine.operand_count - 1].layout;
   if (routine.kind == Kind::kReduce && source.strides[kLast] == 1) {
     cycles += views[0].layout->count * kRowReductionCycles;
@@ -238,7 +237,9 @@ BlockCost Timeline::Finish() {
   return std::move(cost_);
 }
 
-Counters ModelLaunch(const Chip& chip, int at_once, const std::vector<BlockCost>& blocks) {
+Counters ModelLaunch(const Chip& chip, RecentWork& recent, bool uses_cube,
+                     const std::vector<BlockCost>& blocks) {
+  const int at_once = uses_cube ? chip.cube_cores : chip.vector_cores;
   Counters total;
   Traffic traffic;
   std::unordered_map<std::uint64_t, ArrayUse> arrays;
@@ -251,14 +252,21 @@ Counters ModelLaunch(const Chip& chip, int at_once, const std::vector<BlockCost>
   }
   traffic.read = total.bytes_read;
   traffic.written = total.bytes_written;
+  std::vector<Accesses> reads, writes;
   for (const auto& [pointer, use] : arrays) {
-    traffic.missed += MissedBytes(chip, use.reads.bytes, use.reads.span());
-    traffic.rewritten += RewrittenBytes(chip, use.writes.bytes, use.writes.span());
+    traffic.reread += RepeatedBytes(chip, use.reads.bytes, use.reads.span());
+    traffic.rewritten += RepeatedBytes(chip, use.writes.bytes, use.writes.span());
+    reads.push_back(use.reads);
+    writes.push_back(use.writes);
   }
-  const double memory = MemorySeconds(chip, traffic);
+  const auto arrival = recent.Admit(chip, reads, writes, total.bytes_read + total.bytes_written);
+  traffic.cached = arrival.cached_bytes;
+  const double share_of_cores = std::min(1.0, 1.0 * blocks.size() / at_once);
+  const double start = kLoneLaunchSeconds + (kLaunchSeconds - kLoneLaunchSeconds) * share_of_cores;
+  const double busiest = *std::max_element(busy.begin(), busy.end());
+  const double memory = MemorySeconds(chip, traffic) / (uses_cube ? kCubeShareOfMemoryRate : 1);
   total.launches = 1;
-  total.modelled_seconds =
-      kLaunchSeconds + std::max(memory, *std::max_element(busy.begin(), busy.end()));
+  total.modelled_seconds = arrival.gap_seconds + start + std::max(memory, busiest);
   total.roofline_seconds = std::max({LeastMemorySeconds(chip, traffic),
                                      total.vector_cycles / (chip.vector_cores * chip.clock_hz),
                                      total.cube_cycles / (chip.cube_cores * chip.clock_hz)});

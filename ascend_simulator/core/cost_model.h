@@ -11,19 +11,11 @@
 #include "ascend_simulator/core/chip.h"
 #include "ascend_simulator/core/flags.h"
 #include "ascend_simulator/core/profile.h"
+#include "ascend_simulator/core/recent_work.h"
 #include "ascend_simulator/core/routine.h"
 #include "ascend_simulator/core/view.h"
 
 namespace ascend_simulator {
-
-// So many bytes moved, all between two addresses.
-struct Accesses {
-  void Add(const Accesses& more);
-  std::uint64_t span() const { return bytes == 0 ? 0 : end - begin; }
-
-  std::uintptr_t begin = UINTPTR_MAX, end = 0;
-  std::uint64_t bytes = 0;
-};
 
 // How a kernel used the device memory behind one of its pointers.
 struct ArrayUse {
@@ -77,8 +69,9 @@ class Timeline {
   BlockCost cost_;
 };
 
-// A whole launch, from the cost of each of its blocks, of which `at_once` run at a time.
-Counters ModelLaunch(const Chip& chip, int at_once, const std::vector<BlockCost>& blocks);
+// A whole launch, from the cost of each of its blocks.
+Counters ModelLaunch(const Chip& chip, RecentWork& recent, bool uses_cube,
+                     const std::vector<BlockCost>& blocks);
 
 }  // namespace ascend_simulator
 

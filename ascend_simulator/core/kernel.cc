@@ -106,8 +106,7 @@ void Kernel::Run(const Launch& launch, const FindAllocation& find_allocation) co
     });
   }
   if (costs.empty()) return;
-  const Chip& chip = *launch.chip;
-  Record(name(), ModelLaunch(chip, uses_cube() ? chip.cube_cores : chip.vector_cores, costs));
+  Record(name(), ModelLaunch(*launch.chip, *launch.recent_work, uses_cube(), costs));
 }
 
 }  // namespace ascend_simulator

@@ -12,6 +12,7 @@
 
 #include "ascend_simulator/core/chip.h"
 #include "ascend_simulator/core/profile.h"
+#include "ascend_simulator/core/recent_work.h"
 
 namespace ascend_simulator {
 
@@ -45,8 +46,9 @@ struct Launch {
   bool checking = false;
   // While checking, hears of each range of device memory that is touched. Called from any thread.
   std::function<void(std::uintptr_t begin, std::size_t size, bool is_write)> on_access;
-  // The chip whose time is modelled. Must be set while a profile is recorded.
+  // The chip whose time is modelled, and what ran on it. Both must be set for a profile.
   const Chip* chip = nullptr;
+  RecentWork* recent_work = nullptr;
   // A block whose loops go round more often than this faults, as a card's watchdog would make it.
   std::uint64_t iteration_limit = std::uint64_t{1} << 36;
 };

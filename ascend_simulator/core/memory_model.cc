@@ -6,36 +6,16 @@ namespace ascend_simulator {
 namespace {
 
 // docs/simulator.md says what the names of the sources stand for.
-// Fitted to bench, whose matrix-vector products reach 1.13 to 1.25 TB/s on a 910B2.
-constexpr double kSustainedShareOfPeak = 2.0 / 3;
-constexpr double kShareOfL2ForWrites = 1.0 / 3;  // Fitted to bench's elementwise kernels.
+// Fitted to the sums and the elementwise kernels in cards.
+constexpr double kReadShareOfPeak = 0.88, kWriteShareOfPeak = 0.66;
 // For each cube core. The numbers are the platform files', and their unit is assumed.
 constexpr double kL2ReadBytesPerCycle = 110;
 constexpr double kL2WriteBytesPerCycle = 86;
 
-double L2Bytes(const Chip& chip) { return chip.l2_mib * double{1 << 20}; }
-
-// A launch's first writes stay in L2. The launch that reads them pays for the trip instead.
-double BytesBeyondL2(const Chip& chip, const Traffic& traffic) {
-  const double fresh = traffic.written - traffic.rewritten;
-  return traffic.missed + std::max(0.0, fresh - kShareOfL2ForWrites * L2Bytes(chip));
-}
-
-}  // namespace
-
-// Assumed: each byte's first read misses, and of later ones the share that L2 cannot hold.
-double MissedBytes(const Chip& chip, double read, double size) {
-  if (read <= size) return read;
-  return size + (read - size) * std::max(0.0, 1 - L2Bytes(chip) / size);
-}
-
-// Assumed: writing a place again stays in L2, if the array fits the share for writes.
-double RewrittenBytes(const Chip& chip, double written, double size) {
-  return size <= kShareOfL2ForWrites * L2Bytes(chip) ? std::max(0.0, written - size) : 0;
-}
-
-double SustainedRate(const Chip& chip) {
-  return kSustainedShareOfPeak * chip.memory_bytes_per_second;
+// Assumed: a launch may leave in L2 as much as it found there, and the rest pushes older writes
+// out. In cards, writes are free only where the reads hit.
+double WrittenBack(const Traffic& traffic) {
+  return std::max(0.0, traffic.written - traffic.rewritten - traffic.cached);
 }
 
 double L2Seconds(const Chip& chip, const Traffic& traffic) {
@@ -43,13 +23,21 @@ double L2Seconds(const Chip& chip, const Traffic& traffic) {
          (chip.cube_cores * chip.clock_hz);
 }
 
+}  // namespace
+
+// Assumed: after each byte's first access, the share of the array that L2 can hold stays there.
+double RepeatedBytes(const Chip& chip, double moved, double size) {
+  return moved <= size ? 0 : (moved - size) * std::min(1.0, chip.l2_bytes() / size);
+}
+
 double MemorySeconds(const Chip& chip, const Traffic& traffic) {
-  const double bytes = BytesBeyondL2(chip, traffic) + kBurstOverheadBytes * traffic.bursts;
-  return std::max(bytes / SustainedRate(chip), L2Seconds(chip, traffic));
+  const double as_written = WrittenBack(traffic) + kBurstOverheadBytes * traffic.bursts;
+  const double at_peak = traffic.missed() / kReadShareOfPeak + as_written / kWriteShareOfPeak;
+  return std::max(at_peak / chip.memory_bytes_per_second, L2Seconds(chip, traffic));
 }
 
 double LeastMemorySeconds(const Chip& chip, const Traffic& traffic) {
-  return std::max(BytesBeyondL2(chip, traffic) / chip.memory_bytes_per_second,
+  return std::max((traffic.missed() + WrittenBack(traffic)) / chip.memory_bytes_per_second,
                   L2Seconds(chip, traffic));
 }
 

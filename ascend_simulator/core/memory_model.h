@@ -7,32 +7,31 @@
 
 namespace ascend_simulator {
 
-// Starting a burst, a contiguous run of device memory, takes as long as moving this many bytes.
+// Starting a burst, a contiguous run of device memory, takes as long as writing this many bytes.
 // Fitted to the transposes in hicann/cann-bench.
 inline constexpr double kBurstOverheadBytes = 192;
+// How much of the rate of vector cores the cube cores reach. Fitted to the matmuls in cards.
+inline constexpr double kCubeShareOfMemoryRate = 0.93;
 
 struct Traffic {
   // Every byte read or written once, in long runs.
-  static Traffic Streamed(double read, double written) { return {read, written, read, 0}; }
+  static Traffic Streamed(double read, double written, double cached = 0) {
+    return {read, written, 0, 0, cached};
+  }
+
+  double missed() const { return read - reread - cached; }
 
   double read = 0;
   double written = 0;
-  double missed = 0;  // The part of `read` that is not in L2.
+  // The parts of those two that meet what the launch itself has brought into L2.
+  double reread = 0;
+  double rewritten = 0;
+  double cached = 0;  // The part of `read` that earlier launches left in L2.
   double bursts = 0;
-  double rewritten = 0;  // The part of `written` that replaces what the launch left in L2.
 };
 
-// How many of `read` bytes miss L2, when they all come from an array of `size` bytes.
-double MissedBytes(const Chip& chip, double read, double size);
-
-// How many of `written` bytes land on earlier ones in L2, in an array of `size` bytes.
-double RewrittenBytes(const Chip& chip, double written, double size);
-
-// Bytes a second that memory delivers in practice.
-double SustainedRate(const Chip& chip);
-
-// For traffic that never leaves the cache.
-double L2Seconds(const Chip& chip, const Traffic& traffic);
+// How many of `moved` bytes meet earlier ones in L2, when all are in an array of `size` bytes.
+double RepeatedBytes(const Chip& chip, double moved, double size);
 
 double MemorySeconds(const Chip& chip, const Traffic& traffic);
 

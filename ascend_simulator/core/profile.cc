@@ -14,6 +14,7 @@ struct Profile {
 };
 
 std::atomic<bool> profiling{false};
+std::atomic<std::uint64_t> profiles_started{0};
 thread_local std::string_view row_name;
 
 // Never destroyed: streams may still be running when the process exits.
@@ -40,6 +41,8 @@ Counters& Counters::operator+=(const Counters& other) {
 
 bool Profiling() { return profiling.load(std::memory_order_relaxed); }
 
+std::uint64_t ProfilesStarted() { return profiles_started; }
+
 void Record(std::string_view name, const Counters& counters) {
   Profile& profile = TheProfile();
   std::lock_guard lock(profile.mutex);
@@ -57,7 +60,9 @@ extern "C" {
 
 // Returns false if a profile is already being recorded.
 [[gnu::visibility("default")]] bool ascendSimulatorStartProfile() {
-  return !profiling.exchange(true);
+  if (profiling.exchange(true)) return false;
+  ++profiles_started;
+  return true;
 }
 
 [[gnu::visibility("default")]] void ascendSimulatorStopProfile(

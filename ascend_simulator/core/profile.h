@@ -26,6 +26,9 @@ struct Counters {
 // Whether a profile is being recorded: one relaxed load. Nothing is counted otherwise.
 bool Profiling();
 
+// Tells one profile from the next.
+std::uint64_t ProfilesStarted();
+
 // Adds to the profile's row called `name`, unless a RowName says otherwise. Thread-safe.
 void Record(std::string_view name, const Counters& counters);
 

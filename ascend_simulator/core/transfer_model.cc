@@ -34,21 +34,23 @@ Counters OverLink(const Link& link, std::uint64_t bytes, Counters work) {
 }
 
 // Assumed: a launch, and its time in memory.
-Counters WithinDevice(const Chip& chip, std::uint64_t bytes) {
-  const Traffic traffic = Traffic::Streamed(bytes, bytes);
+Counters WithinDevice(const Chip& chip, std::uint64_t bytes, RecentWork::Arrival arrival = {}) {
+  const Traffic traffic = Traffic::Streamed(bytes, bytes, arrival.cached_bytes);
   Counters work = OneLaunch(bytes, bytes);
   work.roofline_seconds = LeastMemorySeconds(chip, traffic);
-  work.modelled_seconds = kLaunchSeconds + MemorySeconds(chip, traffic);
+  work.modelled_seconds = arrival.gap_seconds + kLaunchSeconds + MemorySeconds(chip, traffic);
   return work;
 }
 
 }  // namespace
 
-void RecordCopy(const Chip& chip, Route route, std::uint64_t bytes) {
+void RecordCopy(const Chip& chip, RecentWork& recent, Route route, const Accesses& from,
+                const Accesses& to) {
   if (!Profiling()) return;
+  const std::uint64_t bytes = from.bytes;
   switch (route) {
     case Route::kWithinDevice:
-      return Record("copy", WithinDevice(chip, bytes));
+      return Record("copy", WithinDevice(chip, bytes, recent.Admit(chip, {from}, {to}, 2 * bytes)));
     case Route::kHostToDevice:
       return Record("copy from the host", OverLink(kHostLink, bytes, OneLaunch(0, bytes)));
     case Route::kDeviceToHost:

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "ascend_simulator/core/chip.h"
+#include "ascend_simulator/core/recent_work.h"
 
 namespace ascend_simulator {
 
@@ -15,7 +16,8 @@ inline constexpr double kCardLinkBytesPerSecond = 18.3 * (1 << 30);
 
 enum class Route { kWithinDevice, kHostToDevice, kDeviceToHost, kBetweenDevices };
 
-void RecordCopy(const Chip& chip, Route route, std::uint64_t bytes);
+void RecordCopy(const Chip& chip, RecentWork& recent, Route route, const Accesses& from,
+                const Accesses& to);
 
 // CANN fills a buffer on the host, and sends that to the card.
 void RecordMemset(const Chip& chip, std::uint64_t bytes);

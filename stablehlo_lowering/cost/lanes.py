@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from stablehlo_lowering.ir.definitions import ELEMENTWISE
 from stablehlo_lowering.ir.dtypes import BOOL, F64, DType
 from stablehlo_lowering.ir.kernel import BINARY, Instruction, Region
+from stablehlo_lowering.target.chips import CAST_CYCLES
 from stablehlo_lowering.tiles.elementwise import Lanes, apply, literal
 from stablehlo_lowering.tiles.elementwise.lanes import compute_element
 from stablehlo_lowering.tiles.recorder import Recorder
@@ -21,10 +22,13 @@ class LaneCost(NamedTuple):
     """What an instruction or an elementwise operation takes on a tile."""
 
     calls: int  # Of the vector unit. They drive compile time and the use of the on-chip buffer.
-    cycles: int  # Of the vector unit, for each repeat of those calls.
+    cycles: float  # Of the vector unit, for each repeat of those calls.
     scalar_operations: int  # For every lane, where the vector unit has no instruction.
     temporaries: int = 0  # The most tiles that it holds at once, beside its operands.
     float64_operations: int = 0  # Those of the scalar ones that are float64's, and skip padding.
+
+
+CAST = LaneCost(calls=1, cycles=CAST_CYCLES, scalar_operations=0)
 
 
 def instruction_cost(x: Instruction) -> LaneCost:
@@ -40,6 +44,8 @@ def instruction_cost(x: Instruction) -> LaneCost:
         *(y.element for y in x.operands[:1]),
     ):
         return LaneCost(1, 0, _PER_SCALAR_LANE)
+    if x.name == "convert":
+        return CAST
     if x.name == "divide":
         return LaneCost(1, 4, 0)
     if (

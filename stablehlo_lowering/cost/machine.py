@@ -15,6 +15,17 @@ from stablehlo_lowering.target.chips import BURST_BYTES, CUBE_SIDE
 _TYPICAL_TILE = 4096
 
 
+class Footprint(NamedTuple):
+    """The bytes that a launch reads and writes, each counted once.
+
+    `cached` is how many of those that it reads an earlier launch has left in the L2 cache.
+    """
+
+    read: float
+    written: float
+    cached: float = 0
+
+
 class Timing(NamedTuple):
     """One step on the device. `bound` names what takes most of its time.
 
@@ -26,12 +37,43 @@ class Timing(NamedTuple):
     bound: str
     flops: int = 0
     share_of_chip: float = 1.0
+    start_seconds: float = 0.0  # The part of its time that it would take with nothing to do.
+    footprint: Footprint = Footprint(0, 0)
 
 
-def launched(target: Target, moved: int, bound: str, seconds: float, flops: int = 0) -> Timing:
-    """A launch whose work takes so many seconds."""
-    launch = target.chip.launch_seconds
-    return Timing(launch + seconds, moved, bound if seconds > launch else "launch", flops)
+def launch_seconds(target: Target, share_of_cores: float) -> float:
+    lone, full = target.chip.lone_launch_seconds, target.chip.launch_seconds
+    return lone + (full - lone) * min(share_of_cores, 1)
+
+
+def launched(
+    start: float, seconds: float, moved: int, bound: str, flops: int, footprint: Footprint
+) -> Timing:
+    """A launch that takes `start` seconds, and whose work takes so many more."""
+    bound = bound if seconds > start else "launch"
+    return Timing(start + seconds, moved, bound, flops, start_seconds=start, footprint=footprint)
+
+
+class Demand(NamedTuple):
+    """All that a kernel's time depends on, but for what is in the L2 cache when it starts."""
+
+    traffic: Traffic
+    busiest_core: float  # Its seconds, which `bound` explains.
+    average_core: float
+    bound: str
+    flops: int = 0
+    share_of_cores: float = 1
+    uses_cube: bool = False
+
+    def timing(self, target: Target, cached: float = 0) -> Timing:
+        moved, footprint, shared = self.traffic.totals(target, cached)
+        shared /= target.chip.cube.memory_share if self.uses_cube else 1
+        seconds = max(shared, self.busiest_core, self.average_core)
+        bound = "memory" if seconds == shared else self.bound
+        start = launch_seconds(target, self.share_of_cores)
+        timing = launched(start, seconds, moved, bound, self.flops, footprint)
+        share_of_chip = max(shared, self.average_core) / seconds if seconds else 0
+        return timing._replace(share_of_chip=share_of_chip)
 
 
 class Traffic:
@@ -46,20 +88,17 @@ class Traffic:
         (self._written if is_store else self._read)[array] += size
         self._bursts += bursts
 
-    def timing(self, target: Target, flops: int, bound: str, core: float, average: float) -> Timing:
-        """`core` is the time of the busiest core, which `bound` explains, and `average` of all."""
+    def totals(self, target: Target, cached: float) -> tuple[int, Footprint, float]:
+        """The bytes that move, their footprint, and their time."""
         read, written = sum(self._read.values()), sum(self._written.values())
         # What is read again, or written again, stays in the cache as far as its array fits.
-        uncached, distinct = (
+        missed, fresh = (
             sum(_uncached_bytes(target, array.bytes, size) for array, size in sizes.items())
             for sizes in (self._read, self._written)
         )
-        shared = memory_seconds(target, uncached, distinct, self._bursts)
-        shared = max(shared, cache_seconds(target, read, written))
-        seconds = max(shared, core)
-        bound = "memory" if seconds == shared else bound
-        timing = launched(target, round(read + written), bound, seconds, flops)
-        return timing._replace(share_of_chip=max(shared, average) / seconds if seconds else 0)
+        seconds = memory_seconds(target, missed, fresh, cached, self._bursts)
+        seconds = max(seconds, cache_seconds(target, read, written))
+        return round(read + written), Footprint(missed, fresh, cached), seconds
 
 
 def _uncached_bytes(target: Target, size: int, moved: float) -> float:
@@ -67,15 +106,14 @@ def _uncached_bytes(target: Target, size: int, moved: float) -> float:
     return once + (moved - once) * max(1 - target.chip.cache_bytes / max(size, 1), 0)
 
 
-def memory_rate(target: Target) -> float:
-    return target.chip.memory_rate * target.chip.sustained_share
-
-
-def memory_seconds(target: Target, read: float, written: float, bursts: float = 0) -> float:
-    """What is read comes from beyond the L2 cache, which takes the first of the writes."""
-    spilled = max(written - target.chip.cache_bytes / 3, 0)
-    beyond = read + spilled + BURST_BYTES * bursts
-    return max(beyond / memory_rate(target), cache_seconds(target, read, written))
+def memory_seconds(
+    target: Target, read: float, written: float, cached: float = 0, bursts: float = 0
+) -> float:
+    """A launch may leave as much in the cache as it found there. More pushes older writes out."""
+    chip = target.chip
+    as_written = max(written - cached, 0) + BURST_BYTES * bursts
+    at_peak = max(read - cached, 0) / chip.read_share + as_written / chip.write_share
+    return max(at_peak / chip.memory_rate, cache_seconds(target, read, written))
 
 
 def cache_seconds(target: Target, read: float, written: float) -> float:
@@ -107,8 +145,10 @@ def cube_seconds(target: Target, batch: int, m: int, n: int, k: int, itemsize: i
     return cycles * cycles_each / (target.cube_cores * target.chip.clock_hz)
 
 
-def copy_timing(target: Target, size: int) -> Timing:
-    return launched(target, 2 * size, "memory", memory_seconds(target, size, size))
+def copy_timing(target: Target, size: int, cached: float = 0) -> Timing:
+    footprint = Footprint(size, size, cached)
+    seconds = memory_seconds(target, *footprint)
+    return launched(target.chip.launch_seconds, seconds, 2 * size, "memory", 0, footprint)
 
 
 def host_copy_timing(target: Target, size: int) -> Timing:

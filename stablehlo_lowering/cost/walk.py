@@ -17,7 +17,7 @@ import numpy as np
 
 from stablehlo_lowering.cost import machine
 from stablehlo_lowering.cost.lanes import instruction_cost
-from stablehlo_lowering.cost.machine import Timing, Traffic
+from stablehlo_lowering.cost.machine import Demand, Timing, Traffic
 from stablehlo_lowering.cost.optimised import optimised
 from stablehlo_lowering.cost.runs import Numbers, Runs
 from stablehlo_lowering.cost.sides import Sides
@@ -41,7 +41,7 @@ from stablehlo_lowering.tiles.designs import code_of
 _FREE = ("constant", "block", "blocks", "one", "window", "signal", "convert", "bitcast")
 _COUNTED_AS_FLOPS = (*BINARY, *UNARY, "compare", "select", "reduce")
 
-_TIMINGS: WeakKeyDictionary[KernelCode, Timing] = WeakKeyDictionary()
+_DEMANDS: WeakKeyDictionary[KernelCode, Demand] = WeakKeyDictionary()
 
 
 def kernel_timing(launch: Op, target: Target) -> Timing:
@@ -50,11 +50,12 @@ def kernel_timing(launch: Op, target: Target) -> Timing:
     return code_timing(code_of(launch["design"], [x.type for x in arrays], arrays, target), target)
 
 
-def code_timing(code: KernelCode, target: Target) -> Timing:
-    if code not in _TIMINGS:
+def code_timing(code: KernelCode, target: Target, cached: float = 0) -> Timing:
+    """`cached` bytes of what it reads are in the L2 cache."""
+    if code not in _DEMANDS:
         with np.errstate(all="ignore"):  # A sample may divide by 0 where its result is not used.
-            _TIMINGS[code] = _Walk(code, target).timing()
-    return _TIMINGS[code]
+            _DEMANDS[code] = _Walk(code, target).demand()
+    return _DEMANDS[code].timing(target, cached)
 
 
 @dataclass
@@ -84,8 +85,9 @@ class _Spent:
 
     @property
     def on_cube(self) -> Numbers:
-        """The cube loads ahead, and half of its products' time hides behind its transfers."""
-        return np.maximum(self.cube_load, self.cube_store) + self.product / 2 + self.cube_serial
+        """The cube loads ahead, and up to half of its products' time hides behind its transfers."""
+        transfers = np.maximum(self.cube_load, self.cube_store)
+        return np.maximum(transfers + self.product / 2, self.product) + self.cube_serial
 
 
 class _Walk:
@@ -100,7 +102,7 @@ class _Walk:
         self._flops = 0.0
         self._lanes_moved = self._lanes_in_use = 0.0
 
-    def timing(self) -> Timing:
+    def demand(self) -> Demand:
         code, target, runs = self._code, self._target, Runs.of(self._code)
         spent, _ = self._region(optimised(code.body), runs)
         vector, cube = spent.latency, spent.on_cube
@@ -115,7 +117,8 @@ class _Walk:
         longest, average = float(np.max(blocks)), runs.sum(blocks) / cores
         # Arithmetic on padding does not count. Tiles are taken to be as full as those that move.
         in_use = 1 if code.uses_cube else self._lanes_in_use / (self._lanes_moved or 1)
-        return self._traffic.timing(target, round(self._flops * in_use), bound, longest, average)
+        flops, share = round(self._flops * in_use), code.blocks / cores
+        return Demand(self._traffic, longest, average, bound, flops, share, code.uses_cube)
 
     def _region(self, region: Region, runs: Runs) -> tuple[_Spent, Numbers]:
         """Also gives the time until the scalar unit has the last loaded lane that it reads."""
@@ -183,7 +186,7 @@ class _Walk:
                 spent.vector += (seconds := self._vector_cycles(x, cost.cycles) * self._cycle)
             self._busy["scalar" if cost.scalar_operations else "vector"] += runs.total * seconds
 
-    def _vector_cycles(self, x: Instruction, for_each_repeat: int) -> float:
+    def _vector_cycles(self, x: Instruction, for_each_repeat: float) -> float:
         core, (*rows, width) = self._chip.vector, (x.operands or x.results)[0].shape
         bits = max(math.prod(y.shape) * BITS[y.element] for y in _tiles_of(x)) / self._sharers
         repeats = math.ceil(bits / (core.lanes * BITS["f32"]))

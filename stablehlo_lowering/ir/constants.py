@@ -21,6 +21,7 @@ from stablehlo_lowering.ir.graph import Op, Value, constant, full
 _Table = dict[str, Callable[..., Any]]
 
 _DEPTH = 32  # How far up a chain of operations to look.
+_SHORT_CHAIN = 5
 _FLOATS = (F16, BF16, F32, F64)
 
 
@@ -93,6 +94,15 @@ def fold(op: Op) -> Value | None:
         return None
     number = computed(op, [*map(ops.splat_value, op.operands)])
     return None if number is None else full(op.result.shape, constant(number), number.dtype)
+
+
+def contents(x: Value, depth: int = _SHORT_CHAIN) -> np.ndarray | None:
+    """The elements of `x`, if it is a constant or a short elementwise chain on constants."""
+    if (number := ops.splat_value(x)) is not None:
+        return np.broadcast_to(number, x.shape)
+    if x.op is None or x.role is not Role.ELEMENTWISE or not x.op.operands or not depth:
+        return ops.literal(x)
+    return computed(x.op, [contents(y, depth - 1) for y in x.op.operands])
 
 
 def evaluate(

@@ -171,6 +171,7 @@ def _pays(x: Value, products: Sequence[Op], target: Target) -> bool:
     for op in products:
         is_depth = _depth_axis(op, op.operands.index(x)) == 1
         combined = 4 * len(spans) * op.result.size if is_depth else op.result.bytes
-        gain += 2 * (x.bytes * even / x.shape[1] - combined) / machine.memory_rate(target)
+        gain += machine.copy_timing(target, x.bytes * even // x.shape[1]).seconds
+        gain -= machine.copy_timing(target, combined).seconds
         gain -= len(spans) * _LAUNCHES_PER_BLOCK * target.chip.launch_seconds
     return gain > 0

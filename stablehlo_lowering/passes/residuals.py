@@ -262,8 +262,8 @@ class _Chooser:
         if value in self._at_hand:
             return _Recipe(0, (value,), ())
         # A value that is written anyway only has to be read back.
-        passes = 1 if value in self._stored else 2
-        seconds = passes * value.bytes / machine.memory_rate(self._target)
+        written = 0 if value in self._stored else value.bytes
+        seconds = machine.memory_seconds(self._target, value.bytes, written)
         stacked = _Recipe(math.inf if value.bytes % COPY_ALIGNMENT else seconds, (value,), ())
         op = value.op
         if op is None or not (op.is_free or op.role is Role.ELEMENTWISE) or steps_left <= 0:

@@ -168,8 +168,9 @@ class _Planner:
         sizes = [size_of(task.body.domain) * x.target.dtype.itemsize for x in task.body.stores]
         by_copies = sum(machine.copy_timing(self._target, size).seconds for size in sizes)
         sharers = min(alike[_form(task)], MOST_SETS)  # Kernels that are alike share a launch.
-        by_kernel = task_timing(task, self._target).seconds
-        if by_kernel - self._target.chip.launch_seconds * (1 - 1 / sharers) < by_copies:
+        kernel = task_timing(task, self._target)
+        launch = self._target.chip.launch_seconds / sharers
+        if kernel.seconds - kernel.start_seconds + launch < by_copies:
             return []
 
         places, moves = place.of_task(task), []

@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 
 # These hold for every chip here, so code may use them with no target at hand.
 BLOCK_BYTES = 32  # The on-chip buffer is addressed in blocks.
-BURST_BYTES = 192  # Starting a contiguous run in device memory takes as long as moving so much.
+BURST_BYTES = 192  # Starting a contiguous run in device memory takes as long as writing so much.
 COPY_ALIGNMENT = 64  # CANN copies only between such addresses.
+CAST_CYCLES = 1.3  # For one repeat of the vector unit.
 CUBE_SIDE = 16  # The cube multiplies square matrices with this side.
 LONGEST_ROW = 65535  # Elements, in a matrix that the cube loads from where it lies.
 SORT_RUN = 32  # The sort unit starts from runs of this length.
@@ -53,6 +54,8 @@ class CubeCore:
     sum_bytes: int  # Its L0C buffer.
     load_rate: float
     store_rate: float
+    miss_rate: float  # Of loads that miss the L2 cache.
+    memory_share: float  # Of the memory's rate for vector cores, which all cube cores reach.
     cache_read_bytes: int  # Its share of the L2 cache's traffic, in a cycle.
     cache_write_bytes: int
 
@@ -84,11 +87,14 @@ class Chip:
     clock_hz: float
     memory_bytes: int
     memory_rate: float  # At its peak.
-    sustained_share: float  # Of that rate.
+    read_share: float  # Of that rate, which reads sustain.
+    write_share: float
     cache_bytes: int  # The L2 cache, which all cores share.
     vector: VectorCore
     cube: CubeCore
-    launch_seconds: float
+    launch_seconds: float  # On all cores.
+    lone_launch_seconds: float  # On one.
+    gap_seconds: float  # Between two queued launches.
     latency_seconds: float  # Of one DMA, and of one scalar read of device memory.
     host_seconds: float  # To start a copy to or from the host.
     host_rate: float
@@ -102,7 +108,8 @@ _910B2 = Chip(
     clock_hz=1.8e9,
     memory_bytes=64 * _GIB,
     memory_rate=1.8e12,
-    sustained_share=2 / 3,
+    read_share=0.88,
+    write_share=0.66,
     cache_bytes=192 * _MIB,
     vector=VectorCore(
         buffer_bytes=192 * _KIB,
@@ -122,10 +129,14 @@ _910B2 = Chip(
         sum_bytes=128 * _KIB,
         load_rate=135 * _GIB,
         store_rate=70 * _GIB,
+        miss_rate=72e9,
+        memory_share=0.93,
         cache_read_bytes=110,
         cache_write_bytes=86,
     ),
     launch_seconds=3e-6,
+    lone_launch_seconds=1.5e-6,
+    gap_seconds=1e-6,
     latency_seconds=120e-9,
     host_seconds=10e-6,
     host_rate=27.2e9,

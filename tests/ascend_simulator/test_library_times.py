@@ -73,9 +73,10 @@ def test_hidden_conversions_count_as_traffic(count):
 
 def test_tiles_above_the_diagonal_cost_nothing(count):
     start = 45e-6
-    full = count(attention, 1, 3, 1024, 16).modelled_seconds
-    causal = count(attention, 1, 3, 1024, 16, mask=TRIANGLE, mode=2).modelled_seconds
-    assert (causal - start) / (full - start) == pytest.approx(3 / 4)  # Of tiles of 512 keys.
+    full = count(attention, 1, 3, 2048, 16).modelled_seconds
+    causal = count(attention, 1, 3, 2048, 16, mask=TRIANGLE, mode=2).modelled_seconds
+    # Of four tiles of 512 keys, a block visits 2.5, and the one on the diagonal costs half more.
+    assert (causal - start) / (full - start) == pytest.approx(3 / 4)
 
 
 def product(cann, m, k, n, transposed=False, result=np.float16):

@@ -7,7 +7,8 @@ from ascend_simulator import control
 from ascend_simulator.profile import profile
 
 MEBIBYTE = 2**20
-MEMORY_RATE, HOST_RATE = 0.8e12 * 2 / 3, 27.2e9
+READ_RATE, WRITE_RATE, HOST_RATE = 0.88 * 0.8e12, 0.66 * 0.8e12, 27.2e9
+LAUNCH, GAP, L2_CYCLE = 3e-6, 1e-6, 1 / (20 * 1.5e9)
 
 
 @pytest.fixture
@@ -16,17 +17,46 @@ def cann(monkeypatch):
     return Cann(checking=False)
 
 
-@pytest.mark.parametrize(("size", "beyond_l2"), [(MEBIBYTE, 0), (40 * MEBIBYTE, 8 * MEBIBYTE)])
-def test_a_copy_pays_for_its_reads_and_the_writes_that_overflow_l2(cann, size, beyond_l2):
-    source, destination = cann.malloc(size), cann.malloc(size)
+def time_copies(cann, *copies):
+    """Each copy is from one offset to another, and has a size, all in MiB of one allocation."""
+    memory = cann.malloc(MEBIBYTE * max(max(a, b) + size for a, b, size in copies))
     with profile() as report:
-        cann.aclrtMemcpyAsync(destination, size, source, size, DEVICE_TO_DEVICE, cann.stream)
+        for source, destination, size in ([MEBIBYTE * x for x in copy] for copy in copies):
+            places = memory + destination, size, memory + source, size
+            cann.aclrtMemcpyAsync(*places, DEVICE_TO_DEVICE, cann.stream)
         cann.synchronize()
-    for address in source, destination:
-        cann.aclrtFree(address)
-    total = report.total
-    assert (total.launches, total.bytes_read, total.bytes_written) == (1, size, size)
-    assert total.modelled_seconds == pytest.approx(3e-6 + (size + beyond_l2) / MEMORY_RATE)
+    cann.aclrtFree(memory)
+    moved = MEBIBYTE * sum(size for *_, size in copies)
+    assert (report.total.bytes_read, report.total.bytes_written) == (moved, moved)
+    return report.total.modelled_seconds
+
+
+def cold(mebibytes):
+    return mebibytes * MEBIBYTE * (1 / READ_RATE + 1 / WRITE_RATE)
+
+
+def test_each_profile_starts_with_nothing_in_l2(cann):
+    for _ in range(2):
+        assert time_copies(cann, (0, 1, 1)) == pytest.approx(LAUNCH + cold(1))
+
+
+@pytest.mark.parametrize(
+    ("source", "second"),
+    [
+        (2, 2 * MEBIBYTE * (1 / 110 + 1 / 86) * L2_CYCLE),
+        (0, 2 * MEBIBYTE * (1 / 110 + 1 / 86) * L2_CYCLE),
+        (3, cold(1)),
+        (4, cold(2)),
+    ],
+)
+def test_a_copy_finds_in_l2_what_the_last_one_touched(cann, source, second):
+    seconds = time_copies(cann, (0, 2, 2), (source, 8, 2))
+    assert seconds == pytest.approx(2 * LAUNCH + GAP + cold(2) + second)
+
+
+def test_other_traffic_pushes_an_array_out_of_l2(cann):
+    seconds = time_copies(cann, (0, 1, 1), (3, 51, 48), (1, 2, 1))
+    assert seconds == pytest.approx(3 * LAUNCH + 2 * GAP + cold(50))
 
 
 def test_a_memset_crosses_the_host_link(cann):

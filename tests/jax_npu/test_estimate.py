@@ -75,7 +75,7 @@ def test_rows_and_arrays_are_named_by_scope_and_line():
             return (x @ x.T) @ x
 
     line = inspect.getsourcelines(model)[1] + 4
-    table = str(jax_npu.estimate(compiled(model, jax.ShapeDtypeStruct((2**18, 256), "float32"))))
+    table = str(jax_npu.estimate(compiled(model, jax.ShapeDtypeStruct((2**18, 128), "float32"))))
     rows, arrays = table.split("The largest arrays alive at the peak:")
     assert rows.index(f"costly/dot_general (test_estimate.py:{line})") < rows.index("cheap/add")
     assert "does not fit" in rows and "layout" in rows
@@ -133,7 +133,7 @@ def test_the_librarys_copy_of_long_rows_takes_time_and_memory():
 @pytest.mark.parametrize(
     "shape, dtype, is_slower",
     [
-        ((1, 768, 2, 128), "bfloat16", True),
+        ((1, 896, 2, 128), "bfloat16", True),
         ((1, 2048, 2, 128), "float32", True),
         ((1, 2048, 2, 128), "bfloat16", False),
         ((20, 768, 2, 128), "bfloat16", False),

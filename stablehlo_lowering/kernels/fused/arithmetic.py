@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 from stablehlo_lowering.cost.arithmetic import lane_cost
-from stablehlo_lowering.cost.lanes import LaneCost
+from stablehlo_lowering.cost.lanes import CAST, LaneCost
 from stablehlo_lowering.ir import dtypes
 from stablehlo_lowering.ir.definitions import Role
 from stablehlo_lowering.kernels.fused.body import Expression
 
-_IN_FLOAT16 = LaneCost(calls=2, cycles=3, scalar_operations=0)
+_IN_FLOAT16 = LaneCost(calls=2, cycles=1 + CAST.cycles, scalar_operations=0)
 
 
 def is_in_float16(x: Expression) -> bool:

@@ -195,7 +195,8 @@ def _pays(recipe: _Recipe, value: Value, users: int, target: Target) -> bool:
     loaded = sum(x.dtype.itemsize for x, _ in recipe.arrays if x.size >= value.size)
     large = (x for x, _ in recipe.steps if x.result.size >= value.size)
     again = max(
-        loaded / machine.memory_rate(target),
+        machine.memory_seconds(target, loaded, 0),
         sum(machine.lane_seconds(target, lane_cost(x)) for x in large),
     )
-    return (users - 1) * again <= users * value.dtype.itemsize / machine.memory_rate(target)
+    size = value.dtype.itemsize
+    return (users - 1) * again <= machine.memory_seconds(target, (users - 1) * size, size)

@@ -14,6 +14,7 @@ from jax.interpreters.mlir import make_ir_context
 from stablehlo_lowering.frontend import composites
 from stablehlo_lowering.frontend.importer import import_module
 from stablehlo_lowering.ir import dtypes
+from stablehlo_lowering.ir.dtypes import I32
 from stablehlo_lowering.ir.folding import algebra
 from stablehlo_lowering.ir.graph import Graph, Op, Rules, Type, emit_many, rewrite, trace
 from stablehlo_lowering.kernels.pallas.products import dot_general
@@ -55,6 +56,20 @@ class Call:
 
     def is_scratch(self, array: int) -> bool:
         return array >= self.outputs.stop
+
+    def likely_length(self, axis: int) -> int:
+        """An axis whose length is data is taken to go through all of a table that it indexes."""
+        if (known := self.grid[axis]) is not None:
+            return known
+        follows, tables = {self.step.parameters[axis]}, []
+        for op in self.step.ops:
+            if follows.isdisjoint(op.operands):
+                continue
+            if op.name not in ("get", "set"):
+                follows.update(op.results)
+            else:
+                tables.append(self.refs[op["array"]].type)
+        return min((x.shape[0] for x in tables if len(x.shape) == 1 and x.dtype == I32), default=1)
 
 
 def stored_arrays(graph: Graph) -> frozenset[int]:

@@ -99,10 +99,16 @@ class Tracer:
         return list(results[: len(carries)])
 
     def repeat(
-        self, count: Value, body: Body, carries: Sequence[Value], written: Iterable[int]
+        self,
+        count: Value,
+        body: Body,
+        carries: Sequence[Value],
+        written: Iterable[int],
+        trips: float | None = None,
     ) -> list[Value]:
         """A loop from 0. A boolean `count` makes it a condition."""
-        return self.loop((number(0), ops.convert(count, I32), number(1)), body, carries, written)
+        bounds = number(0), ops.convert(count, I32), number(1)
+        return self.loop(bounds, body, carries, written, trips)
 
     def _case(self, op: Op, index: Value, captured: Sequence[Value]) -> list[Value]:
         """Makes each branch a loop of one trip or none. An idle branch gives their carries."""

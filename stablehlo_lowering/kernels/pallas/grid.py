@@ -29,7 +29,8 @@ def trace_core(call: Call, plan: GridPlan, buffers: Mapping[int, int]) -> Graph:
         memory = Memory(call, ranges, buffers, ops.convert(core, I64), changing, plan.owned)
         grid = _Grid(call, plan, Tracer(memory))
         tasks = math.prod((grid.lengths[axis] for axis in plan.parallel), start=number(1))
-        return grid.tracer.loop((core, tasks, cores), grid.run_task, [], (), trips=plan.tasks(call))
+        likely = math.prod(map(call.likely_length, plan.parallel))
+        return grid.tracer.loop((core, tasks, cores), grid.run_task, [], (), trips=likely)
 
     return trace(run, [ops.COUNTER] * 2, kernel_rules(ranges))
 
@@ -72,9 +73,14 @@ class _Grid:
         if not remaining:
             return self.tracer.run(self.call.step, *(indices[x] for x in axes))
         axis, length = remaining[0], self.lengths[remaining[0]]
+        trips = self.call.likely_length(axis)
         if len(remaining) > 1:
             return self.tracer.repeat(
-                length, lambda i: self._run_steps({**indices, axis: i}), [], self.call.written
+                length,
+                lambda i: self._run_steps({**indices, axis: i}),
+                [],
+                self.call.written,
+                trips,
             )
 
         def run(part: Graph, index: Value) -> list[Value]:
@@ -82,7 +88,7 @@ class _Grid:
 
         phases = phases_of(self.call, axis)
         run(phases.first, number(0))
-        self.tracer.repeat(length, partial(run, phases.each), [], stored_arrays(phases.each))
+        self.tracer.repeat(length, partial(run, phases.each), [], stored_arrays(phases.each), trips)
         return run(phases.last, length - 1)
 
     def _whole_block(self, array: int, indices: Mapping[int, Value]) -> Sequence[Value]:

@@ -42,5 +42,7 @@ def is_faster(launch: Op, loop: Op, body: Graph, target: Target) -> bool:
     arithmetic = sum(cycles(op) for op in body.ops if op.role is Role.ELEMENTWISE) / chip.clock_hz
     launches = 1 + sum(op.role in (Role.OPAQUE, Role.ASSEMBLING) for op in body.ops)
     launches += sum(op.role is Role.CONTROL for op in loop.regions[0].ops)
-    trip = launches * chip.launch_seconds + 2 * chip.latency_seconds + arithmetic
-    return timing.seconds < loop["count"] * trip + timing.bytes / machine.memory_rate(target)
+    trip = (
+        launches * (timing.start_seconds + chip.gap_seconds) + 2 * chip.latency_seconds + arithmetic
+    )
+    return timing.seconds < loop["count"] * trip + machine.memory_seconds(target, *timing.footprint)

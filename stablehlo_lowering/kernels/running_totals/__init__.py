@@ -4,8 +4,11 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
+
 from stablehlo_lowering.ir import dtypes, ops
-from stablehlo_lowering.ir.graph import Graph, Value
+from stablehlo_lowering.ir.constants import contents
+from stablehlo_lowering.ir.graph import Graph, Value, constant
 from stablehlo_lowering.ir.long_products import combine_in_range, is_product
 from stablehlo_lowering.ir.regions import vectorized
 from stablehlo_lowering.ir.sizes import bucket, ceil_divide
@@ -22,7 +25,11 @@ def cumulative(
     xs: Sequence[Value], inits: Sequence[Value], axis: int, body: Graph, reverse: bool
 ) -> list[Value]:
     """`body` must be associative, with `inits` as its identity."""
-    shape = xs[0].shape
+    shape, dtype = xs[0].shape, xs[0].dtype
+    is_count = dtype.kind == "i" and dtype.itemsize >= 4 and ops.reduction_kind(body) == "add"
+    # Known sizes of groups then give known bounds.
+    if is_count and not reverse and xs[0].size <= _FEW and (known := contents(xs[0])) is not None:
+        return [constant(np.cumsum(known, axis, dtype))]
     folded = (math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
     results = _scan_middle([ops.reshape(x, folded) for x in xs], inits, body, reverse)
     return [ops.reshape(x, shape) for x in results]

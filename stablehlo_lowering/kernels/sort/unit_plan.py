@@ -101,7 +101,7 @@ def _plans(
     one_tile = launch(
         SortRuns(1, (0,), 1, row.size, 1, row.size, row.size, (1, row.size)), [row], [row.type]
     )
-    lane_seconds = (one_tile.seconds - launch_seconds) / row.size
+    lane_seconds = (one_tile.seconds - target.chip.lone_launch_seconds) / row.size
 
     def seconds(tasks: int, lanes: int, dmas: int = 1) -> float:
         task = lanes * lane_seconds + 2 * dmas * target.chip.latency_seconds

@@ -5,25 +5,32 @@ from __future__ import annotations
 import math
 
 from stablehlo_lowering.cost import library, machine
-from stablehlo_lowering.cost.machine import Timing
+from stablehlo_lowering.cost.machine import Footprint, Timing
 from stablehlo_lowering.cost.matmul_copies import hidden_copies
 from stablehlo_lowering.cost.walk import code_timing
+from stablehlo_lowering.ir.constants import contents
 from stablehlo_lowering.ir.graph import Op
+from stablehlo_lowering.program import LibraryCall
 from stablehlo_lowering.schedule.liveness import renames
 from stablehlo_lowering.schedule.task import Block, Task
 from stablehlo_lowering.target import Target
 from stablehlo_lowering.tiles.designs import code_of
 
 
-def task_timing(task: Task, target: Target) -> Timing:
+def task_timing(task: Task, target: Target, cached: float = 0) -> Timing:
+    """`cached` bytes of what it reads are in the L2 cache."""
     if (kernel := task.kernel) is not None:
         design, arrays = kernel
-        return code_timing(code_of(design, [x.type for x in arrays], arrays, target), target)
+        return code_timing(
+            code_of(design, [x.type for x in arrays], arrays, target), target, cached
+        )
     if task.op.name == "transfer":
         return machine.host_copy_timing(target, task.op.result.bytes)
-    if task.op.name == "step":
-        return library.step_timing(task.op["step"], target)
-    return _matmul(task.op, target)
+    if task.op.name == "matmul":
+        return _matmul(task.op, target, cached)
+    if isinstance(step := task.op["step"], LibraryCall) and step.name == "GroupedMatmulV5":
+        return library.grouped_matmul_timing(step, contents(task.op.operands[2]), target, cached)
+    return library.step_timing(step, target, cached)
 
 
 def task_seconds(task: Task, target: Target) -> float:
@@ -45,10 +52,11 @@ def workspace_bytes(block: Block, target: Target) -> int:
     return max(sizes, default=0)
 
 
-def _matmul(op: Op, target: Target) -> Timing:
+def _matmul(op: Op, target: Target, cached: float) -> Timing:
     lhs, (*batch, m, n) = op.operands[0], op.result.shape
     k = lhs.shape[-2 if op["swapped"][0] else -1]
-    traffic = sum(x.bytes for x in op.operands), op.result.bytes
-    timing = library.matmul_timing(target, math.prod(batch), m, n, k, lhs.dtype.itemsize, *traffic)
+    sizes = library.MatmulSizes(math.prod(batch), m, n, k, lhs.dtype.itemsize)
+    footprint = Footprint(sum(x.bytes for x in op.operands), op.result.bytes, cached)
+    timing = library.matmul_timing(target, sizes, footprint, is_awkward=op["swapped"][0])
     copies = hidden_copies(op, target)
     return library.with_conversions(timing, copies.arrays, target, are_kernels=copies.are_kernels)

@@ -10,8 +10,8 @@ from ascend_simulator import control
 from ascend_simulator.profile import profile
 
 LENGTH = 8192
-CLOCK, LAUNCH = 1.5e9, 3e-6  # The default chip is a 910B4.
-MEMORY_RATE, LATENCY, BURST_BYTES = 0.8e12 * 2 / 3, 120e-9, 192
+CLOCK, READ_RATE, WRITE_RATE = 1.5e9, 0.88 * 0.8e12, 0.66 * 0.8e12  # The default chip is a 910B4.
+LATENCY, BURST_BYTES = 120e-9, 192
 LOAD, STORE = (LATENCY + (4 * LENGTH + BURST_BYTES) / (rate * 2**30) for rate in (101, 188))
 EXP_CYCLES = 32 + LENGTH // 64 * 2
 
@@ -19,6 +19,10 @@ EXP_CYCLES = 32 + LENGTH // 64 * 2
 @pytest.fixture(autouse=True)
 def profile_the_launchers_library(monkeypatch):
     monkeypatch.setattr(control, "library", private_library)
+
+
+def start(blocks):
+    return 1.5e-6 * (1 + blocks / 40)
 
 
 def measure(*, ordered, blocks=1, launches=1):
@@ -59,7 +63,7 @@ def test_counts_add_up_over_blocks_and_launches():
 )
 def test_modelled_time(ordered, blocks, expected):
     modelled = measure(ordered=ordered, blocks=blocks).total.modelled_seconds
-    assert modelled - LAUNCH == pytest.approx(expected, rel=0.02)
+    assert modelled - start(blocks) == pytest.approx(expected, rel=0.02)
 
 
 def time_loads(rows, length, pitch, blocks):
@@ -73,12 +77,12 @@ def time_loads(rows, length, pitch, blocks):
     kernel.load(x, kernel.tile(0, "f32", [rows, length]), "f32", rank=2)
     with profile() as report:
         launch(kernel.binary(), np.zeros(blocks * rows * pitch, np.float32), blocks=blocks)
-    return report.total.modelled_seconds - LAUNCH
+    return report.total.modelled_seconds - start(blocks)
 
 
 @pytest.mark.parametrize(("pitch", "bursts"), [(8, 1), (16, 512)])
 def test_memory_pays_for_each_burst_and_adjacent_rows_are_one(pitch, bursts):
-    expected = 40 * (512 * 32 + bursts * BURST_BYTES) / MEMORY_RATE
+    expected = 40 * (512 * 32 / READ_RATE + bursts * BURST_BYTES / WRITE_RATE)
     assert time_loads(512, 8, pitch, blocks=40) == pytest.approx(expected)
 
 
@@ -91,7 +95,7 @@ def test_a_scalar_read_of_another_line_stalls(stride, misses):
         kernel.op("memref.store", value, y, kernel.constant(i))
     with profile() as report:
         launch(kernel.binary(), np.zeros(128, np.float32), np.zeros(128, np.float32))
-    stalls = report.total.modelled_seconds - LAUNCH - report.total.scalar_operations / CLOCK
+    stalls = report.total.modelled_seconds - start(1) - report.total.scalar_operations / CLOCK
     assert stalls == pytest.approx((misses + 1) * LATENCY)
 
 

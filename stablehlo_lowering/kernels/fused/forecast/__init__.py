@@ -8,7 +8,7 @@ kernel that is chosen is priced by the walk.
 from dataclasses import dataclass
 
 from stablehlo_lowering.cost.lanes import LaneCost
-from stablehlo_lowering.cost.machine import Timing, Traffic, dma_seconds
+from stablehlo_lowering.cost.machine import Demand, Timing, Traffic, dma_seconds
 from stablehlo_lowering.ir.sizes import ceil_divide
 from stablehlo_lowering.target import Target
 
@@ -54,4 +54,6 @@ class Tally:
         self._core_seconds += times * (sum(units) + (tiles - 1) * max(units) + tiles * pipes.scalar)
 
     def timing(self) -> Timing:
-        return self.traffic.timing(self.target, 0, "cores", self._core_seconds, self._core_seconds)
+        return Demand(self.traffic, self._core_seconds, self._core_seconds, "cores").timing(
+            self.target
+        )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from stablehlo_lowering.cost.arithmetic import COPY, ONE_CALL, SHUFFLE
-from stablehlo_lowering.cost.lanes import LaneCost
+from stablehlo_lowering.cost.lanes import CAST, LaneCost
 from stablehlo_lowering.cost.machine import Timing
 from stablehlo_lowering.ir.addressing.domain import kept
 from stablehlo_lowering.ir.addressing.packed import Move, Window
@@ -54,7 +54,7 @@ def packed_timing(plan: Packing, target: Target) -> Timing:
             continue
         moved.add((array, window, is_store))
         if array.dtype.itemsize < 4:
-            tally.compute(pipes, ONE_CALL, window.lanes)
+            tally.compute(pipes, CAST, window.lanes)
         bursts = math.prod(tile[x] for x in window.rows)
         size = bursts * window.length * array.dtype.itemsize * _filled(plan, window)
         tally.dma(pipes, size, 1, bursts, is_store=is_store)

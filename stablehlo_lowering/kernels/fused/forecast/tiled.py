@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from stablehlo_lowering.cost.arithmetic import COPY, ONE_CALL, SHUFFLE, lane_cost
-from stablehlo_lowering.cost.lanes import LaneCost
+from stablehlo_lowering.cost.lanes import CAST, LaneCost
 from stablehlo_lowering.cost.machine import Timing
 from stablehlo_lowering.ir import dtypes
 from stablehlo_lowering.ir.addressing.domain import Domain, kept
@@ -33,7 +33,8 @@ from stablehlo_lowering.target.chips import BLOCK_BYTES
 Axes = frozenset[Axis]
 
 _TAIL_MASK = LaneCost(calls=6, cycles=4, scalar_operations=0)
-_NOT_WIDENED = LaneCost(-1, -2, 0)  # Rounding narrows and widens, but a store needs only the first.
+# Rounding narrows and widens, but a store needs only the first.
+_NOT_WIDENED = LaneCost(-CAST.calls, -CAST.cycles, 0)
 _ADDRESS_CYCLES = 10  # Scalar work before one DMA or scalar read.
 
 
@@ -139,7 +140,7 @@ def _sweep_of(
         is_narrow = x.value.dtype.itemsize < 4
         if x.kind == "load":
             access(x.value, x.index, is_store=False)
-            arithmetic[axes] += [ONE_CALL] * (is_narrow and x in widened)  # To widen it.
+            arithmetic[axes] += [CAST] * (is_narrow and x in widened)  # To widen it.
         elif x.kind == "reduction":
             reductions.append(axes)
             arithmetic[axes] += [lane_cost(x.op)] * (x.value.dtype == dtypes.F64)
