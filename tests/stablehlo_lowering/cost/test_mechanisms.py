@@ -137,5 +137,8 @@ def test_a_grid_whose_length_is_data_goes_through_the_table_that_it_indexes():
         )
 
     x = ones(8 * 400, 512, dtype=np.float32)
-    program = jax.jit(gather).lower(np.int32(400), np.arange(400, dtype=np.int32), x).compile()
+    placed = jax.device_put(
+        (np.int32(400), np.arange(400, dtype=np.int32), x), jax.devices("npu")[0]
+    )
+    program = jax.jit(gather).lower(*placed).compile()
     assert jax_npu.estimate(program).bytes == pytest.approx(2 * x.nbytes, rel=0.01)
