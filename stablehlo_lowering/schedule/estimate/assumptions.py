@@ -31,7 +31,7 @@ def assumption_of(step: program.Step, code: KernelCode | None) -> str:
         case program.RaggedAllToAll():
             return "A ragged all-to-all sends equal shares"
         case program.LibraryCall(name="GroupedMatmulV5"):
-            return "Groups are of equal size"
+            return "Groups are of equal size, and cover every row unless their sizes are constants"
     if code is None:
         return ""
     if code not in _IS_STEERED:

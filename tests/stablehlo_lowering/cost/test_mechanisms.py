@@ -31,7 +31,7 @@ def times(function, *arguments):
     program = jax.jit(function).lower(*placed).compile()
     with profile() as report:
         jax.block_until_ready(program(*placed))
-    both = np.array([jax_npu.estimate(program).seconds, report.total.modelled_seconds])
+    both = np.array([jax_npu.estimate(program).device_seconds, report.total.modelled_seconds])
     assert both[0] == pytest.approx(both[1], rel=0.1)
     return both
 
@@ -95,7 +95,7 @@ def test_rows_in_no_group_cost_no_product(sizes):
         with profile() as report:
             result = np.asarray(program(x, w))
         np.testing.assert_array_equal(result[:, 0], 256 * (np.arange(rows) < sum(sizes)))
-        estimated = jax_npu.estimate(program).seconds
+        estimated = jax_npu.estimate(program).device_seconds
         assert estimated == pytest.approx(report.total.modelled_seconds, rel=0.15)
         return next(x.modelled_seconds for name, x in report.items() if "grouped matmul" in name)
 
