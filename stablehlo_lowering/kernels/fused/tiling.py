@@ -35,7 +35,9 @@ _ALIGNED = 128  # Lanes that keep every transfer of 32-bit elements on a 512-byt
 _SHORT_VECTOR = 64
 _BYTES_FOR_A_ROW = 16  # A value, with its share of second buffers and of broadcasts.
 _TRANSPOSE_BLOCK = 16
-_WORTH_MEASURING_LAUNCHES = 10
+# A tile is made to measure for a kernel that takes so many launches' time, or one launch for every
+# few of its calls if that is more. A long kernel is slow to compile, and so is better shared.
+_WORTH_MEASURING_LAUNCHES, _CALLS_PER_LAUNCH = 10, 5
 # A packed kernel serves only one length of its short axes, so it must be worth compiling.
 _SHORTEST_PACKED_LAUNCHES = 2
 _PACKING_MARGIN = 1.25
@@ -108,7 +110,8 @@ def _search(
         if timed[-1][1].seconds <= _nearly(launch, launch):
             break
     best = min(timing.seconds for _, timing in timed)
-    if constraints and best > _WORTH_MEASURING_LAUNCHES * launch:
+    calls = sum(cost.calls for _, cost in outline.whole.arithmetic)
+    if constraints and best > max(_WORTH_MEASURING_LAUNCHES, calls / _CALLS_PER_LAUNCH) * launch:
         bespoke = {tuple(x.items()): x for x in _made_to_measure(constraints, target)}
         timed += [(x, fusion_timing(outline, x, target)) for x in bespoke.values()]
         best = min(timing.seconds for _, timing in timed)

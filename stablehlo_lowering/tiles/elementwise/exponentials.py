@@ -5,6 +5,7 @@ are minimax fits for relative error, on the ranges that they are used in.
 """
 
 import math
+from functools import partial
 
 from stablehlo_lowering.tiles import Tile
 from stablehlo_lowering.tiles.elementwise import floats
@@ -103,23 +104,33 @@ def power(base: Lanes, exponent: Lanes) -> Tile:
     if known in (0.5, -0.5):
         root = x.eq(-math.inf).select(math.inf, x.eq(0).select(0, x.sqrt()))
         return root if known > 0 else 1 / root
+    if base.constant is not None and 0 < float(base.constant) < math.inf and base.constant != 1:
+        return Tile.on_vector_unit(partial(_power_of, float(base.constant)), exponent.tile)
     return Tile.on_vector_unit(_power, x, exponent.tile)
+
+
+def _power_of(base: float, y: Tile) -> Tile:
+    """A known base, such as an optimiser's decay, has its logarithm worked out here."""
+    fraction, octaves = math.frexp(log := math.log(base))
+    high = math.ldexp(round(fraction * 2**12), octaves - 12)
+    rough = y * log
+    return (abs(rough) < _EXP_RANGE).select(_exp_of_product(y, high, log - high), rough.exp())
 
 
 def _power(x: Tile, y: Tile) -> Tile:
     """C's pow."""
     magnitude = abs(x)
     rough = y * magnitude.log()
-    result = (abs(rough) < _EXP_RANGE).select(_positive_power(magnitude, y), rough.exp())
+    precise = _exp_of_product(y, *_extended_log(magnitude))
+    result = (abs(rough) < _EXP_RANGE).select(precise, rough.exp())
     is_whole, half = y.floor().eq(y), y * 0.5
     result = (is_whole & half.floor().ne(half)).select(floats.with_sign_of(result, x), result)
     result = (~is_whole & (x < 0) & (x > -math.inf)).select(math.nan, result)
     return (y.eq(0) | x.eq(1) | (x.eq(-1) & abs(y).eq(math.inf))).select(1, result)
 
 
-def _positive_power(x: Tile, y: Tile) -> Tile:
+def _exp_of_product(y: Tile, log_high: Tile | float, log_low: Tile | float) -> Tile:
     """y log x is carried as a sum, as exp turns its absolute error into a relative one."""
-    log_high, log_low = _extended_log(x)
     y_high = leading_half(y)
     high, low = y_high * log_high, (y - y_high) * log_high + y * log_low
     whole, exponent = floats.nearest_integer((high + low) * (1 / _LN2))

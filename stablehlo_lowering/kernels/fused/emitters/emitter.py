@@ -197,6 +197,7 @@ class Emitter(abc.ABC):
         decisive = {
             x.operands[-1] for x in self.body.expressions if x.operands and is_specialised(x.op)
         }
+        decisive |= {x.operands[0] for x in self.body.expressions if x.kind == "power"}
         patches = {}
         for x in self.body.expressions:
             if x.kind == "constant":

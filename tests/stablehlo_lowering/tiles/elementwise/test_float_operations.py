@@ -82,6 +82,14 @@ def test_constant_exponents():
         assert_accurate(result, np.power, x, np.full_like(x, y))
 
 
+def test_constant_bases():
+    y = np.concatenate([floats("float32"), np.linspace(-1e5, 1e5, 2001, dtype=np.float32)])
+    bases = (0.999, 0.9, 1 + 2**-23, 10_000, 3e38, 2e-38, 1, 0, -2, np.inf)
+    results = run("npu", lambda y: [np.float32(x) ** y for x in bases], y)
+    for result, x in zip(results, bases, strict=True):
+        assert_accurate(result, np.power, np.full_like(y, x), y)
+
+
 def power_of_two(n):
     """NumPy's own exp2 is inexact on some processors."""
     return np.ldexp(np.float32(1), n.astype(int))
