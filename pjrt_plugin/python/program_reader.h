@@ -183,7 +183,7 @@ class ProgramReader {
     if (kind == "RaggedAllToAll") return AddRaggedAllToAll(step);
     if (kind == "Copy") return ReadCopy(step);
     if (kind == "Start") {
-      return Start{Choice<Lane>(step, "lane", {"collective", "transfer"}),
+      return Start{Choice<Side>(step, "stream", {"collective", "transfer"}),
                    ReadSteps(step.attr("steps")), Get<size_t>(step, "ticket")};
     }
     if (kind == "Done") return Done{Get<size_t>(step, "ticket")};

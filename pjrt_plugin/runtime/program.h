@@ -160,10 +160,11 @@ struct Branch {
   std::vector<Steps> branches;
 };
 
-enum Lane : size_t { kCollectiveLane, kTransferLane, kLaneCount };
+// Names one of the two side streams of a run.
+enum Side : size_t { kCollectiveSide, kTransferSide, kSideCount };
 
 struct Start {
-  Lane lane;
+  Side side;
   Steps steps;
   size_t ticket;
 };

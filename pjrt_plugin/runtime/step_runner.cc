@@ -158,7 +158,7 @@ void StepRunner::Submit(const CallOperator& call) {
 
 void StepRunner::Submit(const Communicate& call) {
   // HCCL runs one collective at a time on a device.
-  if (stream_ == run_->streams().main()) run_->streams().Join(kCollectiveLane);
+  if (stream_ == run_->streams().main()) run_->streams().Join(kCollectiveSide);
   const std::optional<Collective::Ragged>& ragged = program.collectives[call.index].ragged;
   if (!ragged) return collective_calls_[call.index].Run(frame_, stream_);
   std::vector<int32_t> table(collective_calls_[call.index].table_length());
@@ -204,8 +204,8 @@ void StepRunner::Submit(const HostCallback& callback) {
 
 void StepRunner::Submit(const Start& start) {
   if (!Runtime::Get().options.overlap) return Submit(start.steps);
-  SubmitOn(run_->streams().Fork(start.lane), start.steps);
-  run_->streams().Issue(start.ticket, start.lane);
+  SubmitOn(run_->streams().Fork(start.side), start.steps);
+  run_->streams().Issue(start.ticket, start.side);
 }
 
 void StepRunner::Submit(const Done& done) { run_->streams().Await(done.ticket); }

@@ -19,18 +19,18 @@ aclrtStream LazyStream::Get() {
 }
 
 void RunStreams::Begin(const RunStreams* previous) {
-  for (SideStream& side : lanes_) {
+  for (SideStream& side : sides_) {
     side.is_used = false;
     side.open_ticket.reset();
   }
-  for (Ticket& ticket : tickets_) ticket.lane.reset();
+  for (Ticket& ticket : tickets_) ticket.side.reset();
   end_was_seen_ = is_released_ = false;
   if (previous == nullptr || previous->end_was_seen_) return;
   CANN_CALL(aclrtStreamWaitEvent, main(), previous->end_);
 }
 
-aclrtStream RunStreams::Fork(Lane lane) {
-  SideStream& side = lanes_[lane];
+aclrtStream RunStreams::Fork(Side which) {
+  SideStream& side = sides_[which];
   const aclrtStream stream = side.stream.Get();
   side.is_used = true;
   Record(fork_, main());
@@ -38,23 +38,23 @@ aclrtStream RunStreams::Fork(Lane lane) {
   return stream;
 }
 
-void RunStreams::Issue(size_t ticket, Lane lane) {
+void RunStreams::Issue(size_t ticket, Side which) {
   if (ticket >= tickets_.size()) tickets_.resize(ticket + 1);
-  Record(tickets_[ticket].event, lanes_[lane].stream.Get());
-  tickets_[ticket].lane = lane;
-  lanes_[lane].open_ticket = ticket;
+  Record(tickets_[ticket].event, sides_[which].stream.Get());
+  tickets_[ticket].side = which;
+  sides_[which].open_ticket = ticket;
 }
 
 void RunStreams::Await(size_t ticket) {
-  if (ticket >= tickets_.size() || !tickets_[ticket].lane) return;
-  SideStream& side = lanes_[*tickets_[ticket].lane];
+  if (ticket >= tickets_.size() || !tickets_[ticket].side) return;
+  SideStream& side = sides_[*tickets_[ticket].side];
   if (side.open_ticket == ticket) side.open_ticket.reset();
-  tickets_[ticket].lane.reset();
+  tickets_[ticket].side.reset();
   CANN_CALL(aclrtStreamWaitEvent, main(), tickets_[ticket].event);
 }
 
-void RunStreams::Join(Lane lane) {
-  SideStream& side = lanes_[lane];
+void RunStreams::Join(Side which) {
+  SideStream& side = sides_[which];
   if (!side.open_ticket) return;
   side.open_ticket.reset();
   Record(side.end, side.stream.Get());
@@ -62,7 +62,7 @@ void RunStreams::Join(Lane lane) {
 }
 
 void RunStreams::End() {
-  for (const Lane lane : {kCollectiveLane, kTransferLane}) Join(lane);
+  for (const Side which : {kCollectiveSide, kTransferSide}) Join(which);
   Record(end_, main());
 }
 
@@ -85,7 +85,7 @@ Status RunStreams::TakeFault() {
     if (!first) first = fault;
   };
   if (main_.Peek() != nullptr) take(main_.Peek());
-  for (const SideStream& side : lanes_) {
+  for (const SideStream& side : sides_) {
     if (side.is_used) take(side.stream.Peek());
   }
   return first;
@@ -95,7 +95,7 @@ void RunStreams::Abort() const {
   context_.Activate();
   // A stream that waits for an aborted one may hang, so they all go, even if one is refused.
   Status first;
-  for (const LazyStream* stream : {&lanes_[0].stream, &lanes_[1].stream, &main_}) {
+  for (const LazyStream* stream : {&sides_[0].stream, &sides_[1].stream, &main_}) {
     if (stream->Peek() == nullptr) continue;
     const Status refusal = Try([&] { CANN_CALL(aclrtStreamAbort, stream->Peek()); });
     if (!first) first = refusal;

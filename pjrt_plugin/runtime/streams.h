@@ -34,15 +34,15 @@ class RunStreams {
   void Begin(const RunStreams* previous);
   aclrtStream main() { return main_.Get(); }
 
-  // Returns the lane's stream, which now waits for all that is on the main one.
-  aclrtStream Fork(Lane lane);
-  // Makes `ticket` stand for all that is in the lane.
-  void Issue(size_t ticket, Lane lane);
+  // Returns the side stream, which now waits for all that is on the main one.
+  aclrtStream Fork(Side which);
+  // Makes `ticket` stand for all that is on the side stream.
+  void Issue(size_t ticket, Side which);
   // These make the main stream wait.
   void Await(size_t ticket);
-  void Join(Lane lane);
+  void Join(Side which);
 
-  // Joins every lane, and marks the end of the run.
+  // Joins both side streams, and marks the end of the run.
   void End();
   bool HasEnded();
   void WaitForEnd();
@@ -67,12 +67,12 @@ class RunStreams {
 
   struct Ticket {
     aclrtEvent event = nullptr;
-    std::optional<Lane> lane;  // Set until the main stream has waited for it.
+    std::optional<Side> side;  // Set until the main stream has waited for it.
   };
 
   Context& context_;
   LazyStream main_;
-  std::array<SideStream, kLaneCount> lanes_;
+  std::array<SideStream, kSideCount> sides_;
   std::vector<Ticket> tickets_;
   aclrtEvent fork_ = nullptr, end_ = nullptr;
   std::atomic<bool> end_was_seen_{false};  // By the host, so no later run need wait for it.

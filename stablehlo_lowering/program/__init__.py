@@ -205,7 +205,7 @@ class Start(Struct, frozen=True, tag=True):
     """
 
     label: str
-    lane: Literal["collective", "transfer"]
+    stream: Literal["collective", "transfer"]
     steps: tuple[Launch | Copy | Collective, ...]
     ticket: Annotated[int, Meta(ge=0, lt=4096)]  # Each takes an event for each run in flight.
 

@@ -47,7 +47,9 @@ def _lines(step: p.Step, program: p.Program) -> Iterator[str]:
             for number, branch in enumerate(step.branches):
                 yield from _block(f"case {number} of {_address(step.index)}", branch, program)
         case p.Start():
-            yield from _block(f"start {step.ticket} on the {step.lane} stream", step.steps, program)
+            yield from _block(
+                f"start {step.ticket} on the {step.stream} stream", step.steps, program
+            )
         case p.Done():
             yield f"done {step.ticket}"
         case _:

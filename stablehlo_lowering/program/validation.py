@@ -139,7 +139,7 @@ def _check_steps(
             case p.Start():
                 has_collectives = any(isinstance(inner, p.Collective) for inner in step.steps)
                 _require(
-                    step.lane == "collective" or not has_collectives,
+                    step.stream == "collective" or not has_collectives,
                     "a collective is on the transfer stream",
                 )
                 _check_steps(step.steps, program, buffers, nesting + 1)
