@@ -139,7 +139,7 @@ def always_packing():
     with (
         mock.patch.multiple(
             tiling,
-            _SHORTEST_PACKED_SECONDS=0,
+            _SHORTEST_PACKED_LAUNCHES=0,
             _has_long_rows=lambda *_: False,
             _packing_pays=lambda *_: True,
         ),
