@@ -9,7 +9,7 @@ DType = np.dtype
 
 BOOL = np.dtype(np.bool_)
 I8, I16, I32, I64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
-U8, U16, U32, U64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
+U8, U32, U64 = (np.dtype(f"uint{bits}") for bits in (8, 32, 64))
 F16, F32, F64 = (np.dtype(f"float{bits}") for bits in (16, 32, 64))
 BF16 = np.dtype(ml_dtypes.bfloat16)
 C64, C128 = np.dtype(np.complex64), np.dtype(np.complex128)

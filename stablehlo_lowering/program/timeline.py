@@ -136,7 +136,7 @@ def _follow(steps: Sequence[Timed], trips: Mapping[Timed, int]) -> Run:
 
     for x in steps:
         if isinstance(x.step, p.Start):
-            stream = x.step.lane
+            stream = x.step.stream
             run.submit(x.cost)
             for inner in x.parts[0]:
                 run.submit(inner.cost)

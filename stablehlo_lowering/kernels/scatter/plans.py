@@ -38,10 +38,9 @@ def scatter_rows(
     row_bytes = lanes * sum(max(x.dtype.itemsize, 4) for x in targets)
     if row_bytes > _MAX_SLAB_ROW:
         return ways[0]
-    if pitch == 1:
-        # One core takes all the updates of a popular element, which the model cannot foresee. By
-        # DMA each costs a hundred times what it does in a slab, so that way must win by far.
-        ways[0] = ways[0]._replace(seconds=2 * ways[0].seconds)
+    # One core takes all the updates of a popular row, which the model cannot foresee. Each costs
+    # many times more by DMA than in a slab, so that way must win by far.
+    ways[0] = ways[0]._replace(seconds=2 * ways[0].seconds)
 
     room, cores = target.buffer_bytes * 9 // 16 // row_bytes, target.vector_cores
     fewest_slabs, choices = ceil_divide(groups * rows, room), {1}
