@@ -42,7 +42,7 @@ constexpr const Chip& kMeasuredChip = *FindChip("Ascend910B2");
 constexpr double kConversionSecondsPerElement = 4.2e-12, kFilterSecondsPerByte = 10e-12;
 // Fitted to pto, bench and cards.
 constexpr double kAttentionStartSeconds = 45e-6;
-constexpr double kSecondsPerScore = 3.35e-12;  // Forward, in 16 bits, with heads of 128.
+constexpr double kSecondsPerScore = 3.5e-12;  // Forward, in 16 bits, with heads of 128.
 constexpr double kMaskedTileSurcharge = 0.5;
 constexpr double kMeasuredHeadSize = 128;
 constexpr double kFloat32AttentionFactor = 2.2;  // Assumed: a plain float32 product's rate.

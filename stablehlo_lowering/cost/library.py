@@ -36,7 +36,7 @@ _INTEGER_PLANES = 3  # What 16-bit rows are cut into, to meet int8 weights.
 _CUTTING_CYCLES = 3.456  # Of one cube core's vector cores, for an element of those rows.
 
 _ATTENTION_SECONDS = 45e-6
-_SCORE_CYCLES = 0.14472  # Of one cube core, for a head of 128.
+_SCORE_CYCLES = 0.1512  # Of one cube core, for a head of 128.
 _MASKED_TILE_SURCHARGE = 0.5
 _QUERY_BLOCK, _KEY_BLOCK = 128, 512
 _LONG_SEQUENCE = 1024
