@@ -91,7 +91,7 @@ def _namesake(computed: list[Op]) -> Op:
     return max(costliest, key=lambda op: (op.role is Role.REDUCING, _effort(op)))
 
 
-def _effort(op: Op) -> int:
+def _effort(op: Op) -> float:
     cost = lane_cost(op)
     return (cost.cycles + _SCALAR_SLOWDOWN * cost.scalar_operations) * max(
         x.size for x in (*op.operands, *op.results)
