@@ -2,6 +2,6 @@
 
 `walk.py` prices our own kernels, `library.py` the vendor's calls, and `links.py` collectives.
 
-The simulator times the final IR with a model of its own. The two share the figures that
-docs/simulator.md lists with their sources, and no code, so each checks the other.
+The simulator times the final IR with a model of its own. The two share figures, whose sources
+docs/simulator.md names, and no code, so each checks the other.
 """

@@ -1,4 +1,7 @@
-"""Each chip that we compile for, described whole. docs/simulator.md gives the figures' sources."""
+"""Each chip that we compile for, described whole.
+
+The simulator shares these figures. Its files, which docs/simulator.md lists, cite their sources.
+"""
 
 from dataclasses import dataclass, replace
 

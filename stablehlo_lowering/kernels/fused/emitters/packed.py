@@ -17,7 +17,7 @@ from stablehlo_lowering.tiles.elementwise import Lanes
 
 
 class PackedEmitter(Emitter):
-    """Every patch is one row, laid out as `schedule/packing.py` plans."""
+    """Every patch is one row, laid out as `kernels/fused/packing.py` plans."""
 
     kind = "packed"
 
