@@ -70,33 +70,30 @@ def _due_times(block: Block, needs: Edges, seconds: dict[Task, float]) -> dict[T
             start = due[task] - (0 if task.stream else seconds[task])
             needed[earlier] = min(needed[earlier], start)
 
-    # A task may go early if all that it waits for is short beside the transfer that it serves.
-    lead: dict[Task, float] = {}
-    for task in block.tasks:
-        lead[task] = seconds[task] + max((lead[x] for x in needs[task]), default=0)
     stream_taken: dict[Stream, float] = defaultdict(lambda: end)
     for task in sorted((x for x in block.tasks if x.stream), key=lambda x: -needed[x]):
         assert task.stream is not None
         if task.op.attrs.get("to_host"):  # The sooner it goes, the sooner its memory is free.
             due[task] = -math.inf
-        elif lead[task] <= 2 * seconds[task]:
+        else:
             start = min(needed[task], stream_taken[task.stream]) - seconds[task]
             stream_taken[task.stream] = start
             _bring_forward(task, start, due, needs, seconds)
-        else:
-            due[task] = min(due[task], needed[task] - seconds[task])
     return due
 
 
 def _bring_forward(
-    task: Task, time: float, due: dict[Task, float], needs: Edges, seconds: dict[Task, float]
+    transfer: Task, time: float, due: dict[Task, float], needs: Edges, seconds: dict[Task, float]
 ) -> None:
-    pending = [(task, time)]
+    """Makes a transfer due by that time, with as much of the work before it as it could hide."""
+    pending = [(transfer, time)]
+    earliest = time - seconds[transfer]
     while pending:
         task, time = pending.pop()
         if time < due[task]:
             due[task] = time
-            pending += [(x, time - seconds[task] * (not task.stream)) for x in needs[task]]
+            start = time - seconds[task] * (not task.stream)
+            pending += [(x, start) for x in needs[task] if start - seconds[x] >= earliest]
 
 
 def _run_out(due: dict[Task, float], needs: Edges, seconds: dict[Task, float]) -> tuple[Task, ...]:

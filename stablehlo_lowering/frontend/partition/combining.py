@@ -11,6 +11,8 @@ from stablehlo_lowering.ir.graph import Graph, Op, Value
 _REDUCTIONS = ("stablehlo.all_reduce", "stablehlo.reduce_scatter")
 # More would only keep gradients waiting in memory.
 _BUCKET_BYTES = 32 << 20
+# To copy so much into a bucket and out again takes about as long as the call that it would save.
+_ALONE_BYTES = 16 << 20
 
 
 def bundles(graph: Graph) -> Iterator[list[Op]]:
@@ -47,12 +49,12 @@ def _kind(op: Op) -> Hashable:
 
 
 def _buckets(alike: list[Op]) -> Iterator[list[Op]]:
-    """An array that would fill a bucket goes alone, which also spares it a copy."""
+    """A large array goes alone, so that it can travel while the next one is computed."""
     bucket: list[Op] = []
     used = 0
     for op in alike:
         size = sum(x.bytes for x in op.operands)
-        if size >= _BUCKET_BYTES:
+        if size >= _ALONE_BYTES:
             yield [op]
             continue
         if used + size > _BUCKET_BYTES:

@@ -60,7 +60,7 @@ def test_sharded_weights_and_their_gradients_travel_during_other_work(is_checkpo
     assert_like_cpu(lambda mesh: sharded_gradient(mesh, is_checkpointed), weights, normal(256, 32))
     large = [jax.ShapeDtypeStruct((16, 2048, 2048), "float32")] * 3
     function = sharded_gradient(mesh_of("npu"), is_checkpointed)
-    assert hidden_share(function, large, jax.ShapeDtypeStruct((2**15, 2048), "float32")) > 0.65
+    assert hidden_share(function, large, jax.ShapeDtypeStruct((2**15, 2048), "float32")) > 0.8
 
 
 def test_ring_attention_hides_its_transfers():
