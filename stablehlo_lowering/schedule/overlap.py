@@ -70,30 +70,38 @@ def _due_times(block: Block, needs: Edges, seconds: dict[Task, float]) -> dict[T
             start = due[task] - (0 if task.stream else seconds[task])
             needed[earlier] = min(needed[earlier], start)
 
+    # A task may go early if all that it waits for is short beside the transfer that it serves.
+    lead: dict[Task, float] = {}
+    for task in block.tasks:
+        lead[task] = seconds[task] + max((lead[x] for x in needs[task]), default=0)
     stream_taken: dict[Stream, float] = defaultdict(lambda: end)
     for task in sorted((x for x in block.tasks if x.stream), key=lambda x: -needed[x]):
         assert task.stream is not None
         if task.op.attrs.get("to_host"):  # The sooner it goes, the sooner its memory is free.
             due[task] = -math.inf
-        else:
-            start = min(needed[task], stream_taken[task.stream]) - seconds[task]
-            stream_taken[task.stream] = start
+            continue
+        start = min(needed[task], stream_taken[task.stream]) - seconds[task]
+        stream_taken[task.stream] = start
+        if lead[task] <= 2 * seconds[task]:
             _bring_forward(task, start, due, needs, seconds)
+            continue
+        # Long work keeps its place. Only the kernel that packs its result goes with the transfer.
+        due[task] = min(due[task], start)
+        for packing in needs[task]:
+            if not packing.stream and seconds[packing] <= seconds[task]:
+                due[packing] = min(due[packing], start)
     return due
 
 
 def _bring_forward(
-    transfer: Task, time: float, due: dict[Task, float], needs: Edges, seconds: dict[Task, float]
+    task: Task, time: float, due: dict[Task, float], needs: Edges, seconds: dict[Task, float]
 ) -> None:
-    """Makes a transfer due by that time, with as much of the work before it as it could hide."""
-    pending = [(transfer, time)]
-    earliest = time - seconds[transfer]
+    pending = [(task, time)]
     while pending:
         task, time = pending.pop()
         if time < due[task]:
             due[task] = time
-            start = time - seconds[task] * (not task.stream)
-            pending += [(x, start) for x in needs[task] if start - seconds[x] >= earliest]
+            pending += [(x, time - seconds[task] * (not task.stream)) for x in needs[task]]
 
 
 def _run_out(due: dict[Task, float], needs: Edges, seconds: dict[Task, float]) -> tuple[Task, ...]:
