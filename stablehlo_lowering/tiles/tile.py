@@ -453,7 +453,12 @@ class Tile(Register):
         return self._cast("f32").to(target)
 
     def bitcast(self, element: Element) -> Tile:
-        return self if element == self.element else self._derive("bitcast", element, self.shape)
+        if element == self.element:
+            return self
+        # The vendor compiler loses the stride of a loop's carry in a bitcast. It then pads every
+        # lane near it to 32 bytes, and may search for ever for a way to fit them.
+        is_carry = self.source is None and bool(self.shape)
+        return (self.recomputed() if is_carry else self)._derive("bitcast", element, self.shape)
 
     def _cast(self, element: Element) -> Tile:
         return self._derive("convert", element, self.shape)

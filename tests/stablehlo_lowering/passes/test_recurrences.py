@@ -7,7 +7,8 @@ import pytest
 from jax import lax
 
 from stablehlo_lowering.program import Repeat
-from tests.compiled_programs import normal, program_of, steps_of
+from stablehlo_lowering.toolchain import bishengir
+from tests.compiled_programs import kernel_texts, normal, program_of, steps_of
 from tests.cpu_oracle import assert_like_cpu
 
 
@@ -157,3 +158,24 @@ def test_reducers_and_comparators_may_branch():
         return lax.reduce(x, zero, larger_in_size, [1]), pooled
 
     assert_like_cpu(both, normal(5, 21), tolerance=0)
+
+
+def running_maximum(rows):
+    return lax.scan(lambda most, row: (jnp.maximum(most, row), most), rows[0], rows)
+
+
+def test_reading_the_bits_of_a_carry_pads_no_lanes():
+    """A maximum reads bits to order zeros. Padded lanes would take eight times the buffer."""
+    rows = normal(8, 64)
+    rows[:, :4] = [0.0, -0.0, np.nan, -np.inf]
+    rows[::2, 0] = -0.0
+    ours, theirs = (
+        jax.jit(running_maximum)(jax.device_put(rows, jax.devices(x)[0])) for x in ("npu", "cpu")
+    )
+    for x, y in zip(ours, theirs, strict=True):
+        np.testing.assert_array_equal(x, y)
+        np.testing.assert_array_equal(np.signbit(x[..., :2]), np.signbit(y[..., :2]))
+    (text,) = [x for x in kernel_texts(running_maximum, rows) if "recurrence" in x]
+    final = bishengir.lower(text, "Ascend910B4", timeout=60)
+    assert "memref<64xf32" in final
+    assert "memref<64x8x" not in final
