@@ -100,15 +100,22 @@ class Expansion:
 
     def _delta(self, x: Labelled, depth: int) -> Polynomial | None:
         """sum(W * (dO V')) over the keys, if `x` is sum(dO * (W V)) over a head's width."""
-        factors = self.inner_factors(x)
-        for output, other in zip(factors, reversed(factors), strict=True):
+        factors = [self._unscaled(y) for y in self.inner_factors(x)]
+        for (output, scale), (cotangent, sums) in zip(factors, reversed(factors), strict=True):
             is_output = self._region.is_like_queries(output)
             product = self._terms.reductions.get(output) if is_output else None
             if product and isinstance(product.by, Labelled):
-                cotangent, sums = self.without_sums(other)
                 gradient = Polynomial.unknown(InnerProduct(cotangent, product.by, output.width))
-                return (self.of(product.term, depth) * gradient).changed(self.summed) * sums
+                total = (self.of(product.term, depth) * gradient).changed(self.summed)
+                return total * scale * sums
         return None
+
+    def _unscaled(self, x: Labelled) -> tuple[Labelled, Polynomial]:
+        """Takes off a sign too, as in the gradient that newer JAX gives a late division."""
+        if x.name != "negate":
+            return self.without_sums(x)
+        matrix, scale = self._unscaled(sources_of(x)[0])
+        return matrix, scale * Polynomial.number(-1)
 
     def inner_factors(self, x: Labelled) -> list[Labelled]:
         """A and B, if `x` is sum(A * B) over a head's width in each row."""
